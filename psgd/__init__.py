@@ -1,0 +1,46 @@
+"""Asynchronous SGD on MPI, under a guaranteed delay bound.
+
+Names are imported on first use, so that `import psgd` starts neither MPI nor torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from psgd.errors import Diverged, InputError, PsgdError, ReplayMismatch, RunFailed
+from psgd.version import VERSION
+
+if TYPE_CHECKING:
+    from psgd.core.problem import Problem
+    from psgd.core.rule import Arrival, Rule, Update
+    from psgd.pytorch.problem import TorchProblem
+    from psgd.replaying import replay
+    from psgd.runs.run import Run, load_run
+    from psgd.training import train
+
+__version__ = VERSION
+__all__ = [
+    "Arrival", "Diverged", "InputError", "Problem", "PsgdError", "ReplayMismatch", "Rule", "Run", "RunFailed",
+    "TorchProblem", "Update", "load_run", "replay", "train",
+]  # fmt: skip
+
+_HOMES = {
+    "Arrival": "core.rule",
+    "Problem": "core.problem",
+    "Rule": "core.rule",
+    "Run": "runs.run",
+    "TorchProblem": "pytorch.problem",
+    "Update": "core.rule",
+    "load_run": "runs.run",
+    "replay": "replaying",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'psgd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"psgd.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The algorithms, free of MPI, torch, clocks and files."""

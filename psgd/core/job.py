@@ -1,0 +1,33 @@
+"""A job: one gradient, or one local epoch, handed to one worker."""
+
+from typing import Any
+
+APPLIED, DROPPED, LOST = "applied", "dropped", "lost"
+
+
+class Job:
+    """One attempt at a job. A dropped or lost job is handed out again with the same number and turn."""
+
+    __slots__ = (
+        "arrival", "arrived", "block_versions", "loss", "number", "read_version",
+        "samples", "snapshots", "started", "ticket", "turn", "worker",
+    )  # fmt: skip
+
+    # The scheduler's own: the job's place in the queue of updates, and in the order of arrivals.
+    ticket: int
+    arrival: int
+    # An in-process runtime keeps here what the job read, until it computes the result.
+    snapshots: Any
+
+    def __init__(self, number: int, turn: int, worker: int, read_version: int) -> None:
+        self.number = number  # selects the random stream
+        self.turn = turn  # selects the rows: the job's place among the batches of its shard
+        self.worker = worker
+        self.read_version = read_version
+        self.block_versions: list[int] | None = None  # of an inconsistent read
+        self.started = 0.0
+        self.arrived = self.loss = _UNKNOWN
+        self.samples = 0
+
+
+_UNKNOWN = float("nan")

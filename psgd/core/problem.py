@@ -1,0 +1,94 @@
+"""Objectives written in NumPy: the protocol, and its adapter."""
+
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from psgd.core.fingerprint import digest
+from psgd.core.layout import Layout, Segment, Vector
+from psgd.core.objective import Objective, Weights
+from psgd.core.randomness import Purpose, Streams
+from psgd.errors import InputError
+
+
+@runtime_checkable
+class Problem(Protocol):
+    """The mean of `samples` terms, to be minimised over a vector. Subclass it, or just match it.
+
+    A problem may also have:
+
+    - `defaults`, a dict of options such as `batch_size`, `lr` and `epochs`;
+    - `evaluate(x)`, which returns more figures for each evaluation, such as `test_accuracy`;
+    - `labels`, one for each row, which partitions by label need;
+    - `fingerprint()`, a dict of whatever identifies the data, if its public arrays do not;
+    - `uses_global_generators = False`, if it draws from `rng` alone, which saves 5 µs a gradient.
+    """
+
+    samples: int
+
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        """The first iterate. A float32 vector trains in float32, and any other in float64."""
+        raise NotImplementedError("a psgd.Problem needs initial(rng)")
+
+    def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
+        """Write the mean gradient of these rows at `x` into `out`, and return their mean loss."""
+        raise NotImplementedError("a psgd.Problem needs gradient(x, rows, rng, out)")
+
+
+class NumpyObjective(Objective):
+    evaluation_batch = 4096
+
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self.problem = problem
+        self.samples = int(problem.samples)
+        self.uses_global_generators = getattr(problem, "uses_global_generators", True)
+        first = np.asarray(problem.initial(Streams(seed, Purpose.INITIAL).at()))
+        if first.ndim != 1 or not first.size or first.dtype.kind not in "fiu":
+            raise InputError(
+                f"initial() must return a vector of real numbers, not {first.dtype}{list(first.shape)}"
+            )
+        self._own = first.astype(np.float32 if first.dtype == np.float32 else np.float64)
+        self.layout = Layout([Segment("x", first.shape, self._own.dtype)])
+
+    def weights(self) -> Weights:
+        return {"x": self._own}
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._own[:] = weights["x"]
+
+    def pack(self, x: Vector) -> None:
+        x.parameters[:] = self._own
+
+    def unpack(self, x: Vector) -> None:
+        self._own[:] = x.parameters
+
+    def fingerprint(self) -> dict[str, str]:
+        if hasattr(self.problem, "fingerprint"):
+            parts = self.problem.fingerprint()
+        else:
+            attributes = getattr(self.problem, "__dict__", {}).items()
+            parts = {name: part for name, part in attributes if name[0] != "_" and hasattr(part, "shape")}
+        return {"samples": str(self.samples)} | {name: digest(part) for name, part in parts.items()}
+
+    def labels(self) -> np.ndarray:
+        labels = np.asarray(getattr(self.problem, "labels", None))
+        if labels.shape != (self.samples,):
+            raise InputError("a partition by label needs a problem with `labels`, one for each row")
+        return labels
+
+    def bind(self, read: Vector, result: Vector) -> None:
+        self._x, self._out = read.parameters[:], result.parameters
+        self._x.flags.writeable = False
+
+    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        loss = self.problem.gradient(self._x, rows, rng, self._out)
+        try:
+            return float(loss)
+        except TypeError:
+            raise InputError(
+                f"gradient() must write into `out` and return the loss, but returned {type(loss).__name__}"
+            ) from None
+
+    def measure(self, rows: np.ndarray) -> Mapping[str, float]:
+        return self.problem.evaluate(self._x) if hasattr(self.problem, "evaluate") else {}

@@ -1,0 +1,273 @@
+"""Who computes what, and which results may be applied when. Integers in, decisions out.
+
+The caller moves the scheduler through one cycle:
+
+    start()       a free worker gets a job, which reads the current version
+    arrive(job)   its result is back; it joins the open update, is held, or is ignored
+    next_held()   a held result that may join now; ask after every change
+    advance()     once `update_ready`, the update is made, and late jobs are dropped
+
+No job numbered `fence` or above starts. An update has `aggregate` results, except that the last one
+before a fence may be short. A worker is free once its result has joined an update or been ignored,
+and free workers restart in the order in which their results arrived.
+
+A result's delay is the version that it is applied to, minus the version that it read.
+`WaitScheduler` and `DropScheduler` never let that exceed `max_delay`.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heappush
+from typing import Any
+
+from psgd.core.job import Job
+
+
+class Scheduler:
+    """Keeps no bound: every result joins the open update as it arrives."""
+
+    def __init__(self, workers: int, aggregate: int, own_rows: bool = False) -> None:
+        self.workers, self.aggregate = workers, aggregate
+        self.version = 0
+        self.filled = 0  # results in the open update
+        self.fence = 0
+        self.next_number = 0
+        self.undecided: dict[int, Job] = {}  # by worker
+        self.free = [(worker - workers, worker) for worker in range(workers)]  # a heap, by arrival
+        # Where reads can be older than the current version, this gives the one that a worker would read.
+        self.visible: Callable[[int], int] | None = None
+        self._arrivals = 0
+        self._returned: deque[Job] = deque()  # to be handed out again
+        self._just_dropped: set[int] = set()
+        self._turns = [0] * workers if own_rows else None
+
+    @property
+    def drained(self) -> bool:
+        """Whether every job before the fence has joined an update."""
+        return self.next_number >= self.fence and not self.undecided and not self._returned
+
+    @property
+    def update_ready(self) -> bool:
+        return self.filled == self.aggregate or (self.filled > 0 and self.drained)
+
+    def start(self) -> Job | None:
+        if not self.free:
+            return None
+        again = self._job_to_repeat() if self._returned else None
+        if again is None and self.next_number >= self.fence:
+            return None
+        worker = again.worker if again and self._turns else self.free[0][1]
+        read_version = self.version if self.visible is None else self.visible(worker)
+        if not self._may_start(read_version):
+            return None
+        if worker == self.free[0][1]:
+            heappop(self.free)
+        else:
+            self.retire(worker)
+        if again:
+            self._returned.remove(again)
+            number, turn = again.number, again.turn
+        else:
+            number = turn = self.next_number
+            self.next_number += 1
+            if self._turns:
+                turn = self._turns[worker]
+                self._turns[worker] += 1
+        job = self.undecided[worker] = Job(number, turn, worker, read_version)
+        self._book(job)
+        return job
+
+    def arrive(self, job: Job) -> Job | None:
+        """The job, if its result joins the open update now."""
+        job.arrival = self._arrivals = self._arrivals + 1
+        if self.undecided.get(job.worker) is not job:
+            heappush(self.free, (job.arrival, job.worker))
+            return None
+        return self._accept(job) if self._has_place_for(job) else None
+
+    def next_held(self) -> Job | None:
+        return None
+
+    def advance(self) -> Sequence[Job]:
+        """Close the open update, and return the jobs that this drops."""
+        self.version += 1
+        self.filled = 0
+        return ()
+
+    def lose(self, job: Job) -> None:
+        """Hand the job out again. Its worker stays out until it answers."""
+        del self.undecided[job.worker]
+        self._returned.append(job)
+        self._just_dropped.add(job.worker)
+
+    def borrow_worker(self) -> int:
+        """Take a free worker for other work, until `give_back`."""
+        return heappop(self.free)[1]
+
+    def give_back(self, worker: int) -> None:
+        self._arrivals += 1
+        heappush(self.free, (self._arrivals, worker))
+
+    def retire(self, worker: int) -> None:
+        """Take this worker off the free list, if it is there."""
+        self.free[:] = [entry for entry in self.free if entry[1] != worker]
+        heapify(self.free)
+
+    def save_state(self) -> dict[str, Any]:
+        """Valid between updates. Jobs under way are saved as not yet started."""
+        unapplied = sorted(
+            (job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned)
+        )
+        return {
+            "version": self.version,
+            "next": self.next_number,
+            "unapplied": unapplied,
+            "turns": self._turns,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.version, self.next_number, self._turns = state["version"], state["next"], state["turns"]
+        self._returned.extend(Job(number, turn, worker, 0) for number, turn, worker in state["unapplied"])
+
+    def _job_to_repeat(self) -> Job | None:
+        first = self.free[0][1]
+        fresh_remain = self.next_number < self.fence
+        if self._turns:
+            takers = {first} if fresh_remain else {worker for _, worker in self.free}
+            return next((job for job in self._returned if job.worker in takers), None)
+        # A slow worker would get the same job back for ever, so it takes a fresh one, unless that
+        # lets the backlog grow without limit.
+        if first in self._just_dropped and fresh_remain and len(self._returned) <= self.workers:
+            return None
+        return self._returned[0]
+
+    def _accept(self, job: Job) -> Job:
+        del self.undecided[job.worker]
+        self._unbook(job)
+        self.filled += 1
+        self._just_dropped.discard(job.worker)
+        heappush(self.free, (job.arrival, job.worker))
+        return job
+
+    def _may_start(self, read_version: int) -> bool:
+        return True
+
+    def _has_place_for(self, job: Job) -> bool:
+        return True
+
+    def _book(self, job: Job) -> None:
+        pass
+
+    def _unbook(self, job: Job) -> None:
+        pass
+
+
+class WaitScheduler(Scheduler):
+    """Keeps the bound without wasting a gradient.
+
+    Jobs take consecutive tickets, and ticket t reserves a place in update t // aggregate, the last one
+    that may take the job. A job starts only if that update is within the bound of its read. A result may
+    join an earlier update that has a place which nobody has reserved; otherwise it is held.
+    """
+
+    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int, lag: int = 0) -> None:
+        """`lag` is how far a read may usually trail the version without making its job wait."""
+        super().__init__(workers, aggregate, own_rows)
+        self.max_delay = max_delay
+        # The latest first ticket that still lets all workers start, so that each has the most time.
+        self._ticket = max(0, (max_delay - lag) * aggregate - workers + 1)
+        self._reserved: dict[int, int] = {}  # places, by update
+        self._held: OrderedDict[int, Job] = OrderedDict()  # by worker, in order of arrival
+        self._held_by_update: defaultdict[int, dict[int, Job]] = defaultdict(dict)
+
+    def next_held(self) -> Job | None:
+        if not self._held:
+            return None
+        if self.filled + self._reserved.get(self.version, 0) < self.aggregate:
+            job = next(iter(self._held.values()))
+        elif self.version in self._held_by_update:
+            job = next(iter(self._held_by_update[self.version].values()))
+        else:
+            return None
+        del self._held[job.worker]
+        _discard(self._held_by_update, job.ticket // self.aggregate, job)
+        return self._accept(job)
+
+    def advance(self) -> Sequence[Job]:
+        self._ticket += self.aggregate - self.filled
+        self.version += 1
+        self.filled = 0
+        return ()
+
+    def lose(self, job: Job) -> None:
+        super().lose(job)
+        self._held.pop(job.worker, None)
+        self._ticket -= 1
+        self._reserved.clear()
+        self._held_by_update.clear()
+        for other in self.undecided.values():
+            other.ticket -= other.ticket > job.ticket
+            due = other.ticket // self.aggregate
+            self._reserved[due] = self._reserved.get(due, 0) + 1
+        for other in self._held.values():
+            self._held_by_update[other.ticket // self.aggregate][other.worker] = other
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        self._ticket += self.version * self.aggregate
+
+    def _may_start(self, read_version: int) -> bool:
+        return self._ticket // self.aggregate <= read_version + self.max_delay
+
+    def _has_place_for(self, job: Job) -> bool:
+        due = job.ticket // self.aggregate
+        if due == self.version or self.filled + self._reserved.get(self.version, 0) < self.aggregate:
+            return True
+        self._held[job.worker] = self._held_by_update[due][job.worker] = job
+        return False
+
+    def _book(self, job: Job) -> None:
+        job.ticket = self._ticket
+        self._ticket += 1
+        due = job.ticket // self.aggregate
+        self._reserved[due] = self._reserved.get(due, 0) + 1
+
+    def _unbook(self, job: Job) -> None:
+        due = job.ticket // self.aggregate
+        if (left := self._reserved.pop(due) - 1) > 0:
+            self._reserved[due] = left
+
+
+class DropScheduler(Scheduler):
+    """Keeps the bound without stalling a fast worker: a job is dropped once it could only arrive too late."""
+
+    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int) -> None:
+        super().__init__(workers, aggregate, own_rows)
+        self.max_delay = max_delay
+        self._readers: defaultdict[int, dict[int, Job]] = defaultdict(dict)  # by version read
+
+    def advance(self) -> Sequence[Job]:
+        super().advance()
+        late = list(self._readers.get(self.version - self.max_delay - 1, {}).values())
+        for job in late:
+            self.lose(job)
+        return late
+
+    def lose(self, job: Job) -> None:
+        super().lose(job)
+        self._unbook(job)
+
+    def _may_start(self, read_version: int) -> bool:
+        return self.version <= read_version + self.max_delay
+
+    def _book(self, job: Job) -> None:
+        self._readers[job.read_version][job.worker] = job
+
+    def _unbook(self, job: Job) -> None:
+        _discard(self._readers, job.read_version, job)
+
+
+def _discard(groups: dict[int, dict[int, Job]], key: int, job: Job) -> None:
+    del groups[key][job.worker]
+    if not groups[key]:
+        del groups[key]

@@ -1,0 +1,125 @@
+"""The iterate, and how accepted results change it.
+
+An update's gradient is the mean over its samples. With n_i samples and the rule's scale s_i for result i:
+
+    g = Σ n_i s_i g_i / Σ n_i s_i        step size = lr × schedule × Σ n_i s_i / Σ n_i
+
+For SGD that is the same as scaling each gradient. For Adam, which would undo such a scaling, it
+shortens the step.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from psgd.core.blas import add_scaled
+from psgd.core.job import Job
+from psgd.core.layout import Vector
+from psgd.core.rule import Arrival, Rule, Update, overrides
+from psgd.core.step_sizes import Schedule
+
+
+class Server:
+    """`rule` corrects and scales each gradient, and `stepper`, which may be the same rule, makes the update."""
+
+    def __init__(
+        self,
+        x: Vector,
+        rule: Rule,
+        stepper: Rule,
+        *,
+        lr: float,
+        schedule: Schedule,
+        workers: int,
+        aggregate: int,
+        jobs_per_epoch: int,
+        max_norm: float | None = None,
+    ) -> None:
+        self.x, self.rule, self.stepper = x, rule, stepper
+        self.version = 0
+        self.applied = 0  # results in the updates made so far
+        self.jobs_per_epoch = jobs_per_epoch
+        self._lr, self._schedule, self._workers, self._max_norm = lr, schedule, workers, max_norm
+        self._rules = [rule] if stepper is rule else [rule, stepper]
+        for each in self._rules:
+            each.state = each.initial_state(x.values)
+        self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale")
+        self._sum = Vector(x.layout) if aggregate > 1 else None
+        self._mean = x  # of the open update; a lone result is used where it lies
+        self._update = Update(lr, 0, 0, 0, x.marks)
+        self.open_results = 0
+        self._weight = 0.0
+
+    @property
+    def lr(self) -> float:
+        """The next update's step size, before any rule scales it."""
+        return self._lr * self._schedule(self.version, self.applied // self.jobs_per_epoch)
+
+    def take(self, job: Job, result: Vector, read: Vector) -> None:
+        """Add a result to the open update. With `aggregate` 1, `result` must stay as it is until `update`."""
+        weight: float = job.samples
+        if self._sees_arrivals:
+            arrival = Arrival(
+                job.number, job.worker, self._workers, self.version, self.version - job.read_version,
+                job.samples, self.x.values, read.values if self.rule.needs_read else None,
+            )  # fmt: skip
+            self.rule.correct(result.values, arrival)
+            weight *= self.rule.scale(arrival)
+        self._mean = result if self._sum is None else self._accumulate(self._sum, result, weight)
+        self.open_results += 1
+        self._weight += weight
+        self._update.samples += job.samples
+        self._update.worker = job.worker
+
+    def update(self) -> None:
+        mean, update = self._mean, self._update
+        if self._sum is not None and self._weight:
+            mean.values /= self._weight
+        if self._max_norm is not None:
+            _clip(mean.values, self._max_norm)
+        epoch = self.applied // self.jobs_per_epoch
+        update.lr = self._lr * self._schedule(self.version, epoch) * (self._weight / update.samples)
+        update.version, update.marks = self.version, mean.marks
+        self.stepper.step(self.x.values, mean.values, update)
+        if mean.has_state:
+            self.x.absorb_state(mean)
+        self.version += 1
+        self.applied += self.open_results
+        self._weight = self.open_results = update.samples = 0
+        while epoch < self.applied // self.jobs_per_epoch:
+            epoch += 1
+            for rule in self._rules:
+                rule.end_epoch()
+
+    def observe(self, evaluation: Mapping[str, float]) -> None:
+        self.stepper.observe(evaluation)
+
+    def save_state(self) -> dict[str, Any]:
+        """Valid between updates."""
+        rules = [rule.save_state() for rule in self._rules]
+        return {"x": self.x.raw, "version": self.version, "applied": self.applied, "rules": rules}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.x.raw[:] = state["x"]
+        self.version, self.applied = state["version"], state["applied"]
+        for rule, saved in zip(self._rules, state["rules"], strict=True):
+            rule.load_state(saved)
+
+    def _accumulate(self, total: Vector, result: Vector, weight: float) -> Vector:
+        if self.open_results:
+            add_scaled(total.values, weight, result.values)
+            total.absorb_state(result)
+            total.marks |= result.marks
+        else:
+            np.multiply(result.values, weight, out=total.values)
+            total.state[:] = result.state
+            total.marks[:] = result.marks
+        return total
+
+
+def _clip(gradient: np.ndarray, max_norm: float) -> None:
+    norm = math.sqrt(gradient.dot(gradient))
+    if norm > max_norm:
+        gradient *= max_norm / norm

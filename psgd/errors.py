@@ -1,0 +1,35 @@
+"""What psgd raises. The command line turns each into one message and an exit status."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class PsgdError(Exception):
+    """An error whose message says all there is to say."""
+
+
+class InputError(PsgdError, ValueError):
+    """An option, file, model or launch that cannot work."""
+
+
+class RunFailed(PsgdError, RuntimeError):
+    """A run that ended early. `run` is its `psgd.Run`, if it got as far as a run folder."""
+
+    run: Any = None
+
+
+class Diverged(RunFailed):
+    """A loss or a gradient stopped being finite."""
+
+
+class ReplayMismatch(PsgdError, RuntimeError):
+    """A replay that did not rebuild the run's weights."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    return InputError(f"unknown {kind} {name!r}; {advice}")

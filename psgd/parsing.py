@@ -1,0 +1,166 @@
+"""Readers of one option's value. Each takes a Python value or its command-line text."""
+
+import inspect
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from psgd.errors import InputError, unknown
+
+Reader = Callable[[Any], Any]
+Built = TypeVar("Built")
+
+
+class Expected(Exception):
+    """Says what a value should have been; the caller adds the option's name."""
+
+
+def _number(value: Any) -> float:
+    """`value` as a number, or NaN, which fails every range check."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return math.nan
+    if isinstance(value, numbers.Integral) or re.fullmatch(r"-?\d+", str(value)):
+        return int(value)
+    try:
+        return float(value)
+    except ValueError:
+        return math.nan
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Reader:
+    def read(value: Any) -> int:
+        number = _number(value)
+        if number > most:
+            raise Expected(f"at most {most:,}")
+        if not (number >= least and number == int(number)):
+            raise Expected(f"a whole number of at least {least}")
+        return int(number)
+
+    return read
+
+
+def real(wanted: str, allowed: Callable[[float], bool]) -> Reader:
+    def read(value: Any) -> float:
+        number = float(_number(value))
+        if not (math.isfinite(number) and allowed(number)):
+            raise Expected(wanted)
+        return number
+
+    return read
+
+
+positive = real("a positive number", lambda number: number > 0)
+not_negative = real("a number of at least 0", lambda number: number >= 0)
+fraction = real("at least 0 and below 1", lambda number: 0 <= number < 1)
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise Expected(f"one of {', '.join(choices)}")
+        return value
+
+    return read
+
+
+def word_or(reader: Reader, **words: Any) -> Reader:
+    """Reads each of `words` as its meaning, and anything else with `reader`."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, str) and value.lower() in words:
+            return words[value.lower()]
+        try:
+            return reader(value)
+        except Expected as expected:
+            raise Expected(f"{expected}, or {' or '.join(words)}") from None
+
+    return read
+
+
+def instance(kinds: Any, wanted: str) -> Reader:
+    def read(value: Any) -> Any:
+        if not isinstance(value, kinds):
+            raise Expected(wanted)
+        return value
+
+    return read
+
+
+flag = instance(bool, "true or false")
+text = instance(str, "text")
+function = instance(Callable, "a function")
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise Expected("a path")
+    return os.path.abspath(Path(value).expanduser())
+
+
+def listed(value: Any) -> str:
+    """A spec, a number or a list of numbers, as command-line text."""
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    return ",".join(str(item) for item in value) if hasattr(value, "__iter__") else str(value)
+
+
+def literal(word: str) -> Any:
+    """A number, `true` or `false` as such, and any other word as itself."""
+    number = _number(word)
+    return {"true": True, "false": False}.get(word.lower(), word) if math.isnan(number) else number
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    pairs = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
+        raise Expected("KEY=VALUE")
+    return {key: literal(word) for key, word in (pair.split("=", 1) for pair in pairs)}
+
+
+class Span(NamedTuple):
+    length: float
+    unit: str  # updates, epochs or seconds
+
+
+def parse_span(spec: str) -> Span:
+    if spec == "never":
+        return Span(math.inf, "updates")
+    units = {"": "updates", "update": "updates", "epoch": "epochs", "s": "seconds", "second": "seconds"}
+    match = re.fullmatch(r"([\d.e+-]*\d)?\s*(update|epoch|second|s|)s?", spec)
+    if match and any(match.groups()):
+        length, unit = _number(match[1] or 1), units[match[2]]
+        if length > 0 and (unit != "updates" or length % 1 == 0):
+            return Span(length, unit)
+    raise Expected("a number of updates (500), of epochs (2epochs) or of seconds (30s), or never")
+
+
+def span(value: Any) -> str:
+    parse_span(str(value))
+    return str(value)
+
+
+def build_from_spec(kind: str, spec: str, table: Mapping[str, Callable[..., Built]], *context: Any) -> Built:
+    """Call what `table` lists under `NAME:1,KEY=2` as `table[NAME](*context, 1, KEY=2)`."""
+    name, _, rest = spec.partition(":")
+    if name not in table:
+        raise unknown(kind, name, table)
+    signature = inspect.signature(table[name])
+    words = [word.strip() for word in rest.split(",")] if rest else []
+    positional = [literal(word) for word in words if "=" not in word]
+    named = keywords([word for word in words if "=" in word])
+    try:
+        signature.bind(*context, *positional, **named)
+        for number in (*positional, *named.values()):
+            not_negative(number)
+        return table[name](*context, *positional, **named)
+    except Expected as expected:
+        raise InputError(f"{kind} {spec!r}: expected {expected}") from None
+    except TypeError:
+        usage = ",".join(key.upper() for key in list(signature.parameters)[len(context) :])
+        raise InputError(f"{kind} {spec!r}: write it as {name}{':' * bool(usage)}{usage}") from None

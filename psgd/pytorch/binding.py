@@ -1,0 +1,135 @@
+"""Pointing a model at a read and a result, so that a job copies as little as it can."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from psgd.core.layout import Vector
+from psgd.errors import InputError
+from psgd.pytorch.flat_model import DENSE, SPARSE, FlatModel
+
+CPU = torch.device("cpu")
+
+
+def cutter(raw: np.ndarray) -> Callable[[slice], torch.Tensor]:
+    # A storage for each span, since torch refuses to save one storage that is viewed as several types.
+    return lambda span: torch.from_numpy(raw[span])
+
+
+@contextmanager
+def lent(model: nn.Module) -> Iterator[None]:
+    """The model's own tensors, gradients and modes are back afterwards, whatever was bound meanwhile."""
+    tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
+    modules = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    try:
+        for tensor, _, _ in tensors:
+            tensor.grad = None
+        yield
+    finally:
+        for tensor, data, grad in tensors:
+            tensor.grad = None
+            tensor.data, tensor.grad = data, grad
+        for module, training, buffers in modules:
+            module.training = training
+            module._buffers.update(buffers)
+
+
+class Binding:
+    """Parameters become views of the read, and buffers views of the result.
+
+    A parameter of another dtype than the vector's is cast before each job. A device other than the CPU
+    works on its own copies of the two vectors, each moved in one transfer.
+    """
+
+    def __init__(self, flat: FlatModel, read: Vector, result: Vector, device: torch.device) -> None:
+        self._flat, self._result = flat, result
+        self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._download: tuple[torch.Tensor, torch.Tensor] | None = None
+        cut_read, cut_result = cutter(read.raw), cutter(result.raw)
+        if device != CPU:
+            cut_read, cut_result = self._stage(cut_read, cut_result, device)
+        for tensor in (*flat.model.parameters(), *flat.model.buffers()):
+            if not tensor.requires_grad:
+                form = torch.channels_last if id(tensor) in flat.channels_last else torch.preserve_format
+                tensor.data = tensor.data.to(device, memory_format=form)
+        for parameter, view in zip(flat.parameters, flat.parameter_views(cut_read), strict=True):
+            if parameter.dtype == view.dtype:
+                parameter.data = view
+            else:
+                parameter.data = torch.empty_like(view, dtype=parameter.dtype)
+                self._uploads.append((parameter.data, view))
+        self._gradients = flat.parameter_views(cut_result)
+        self._buffers = [
+            (b, b.tensor, view) for b, view in zip(flat.buffers, flat.buffer_views(cut_result), strict=True)
+        ]
+        for _, tensor, view in self._buffers:
+            tensor.data = view
+
+    def before_job(self) -> None:
+        for target, source in self._uploads:
+            target.copy_(source)
+
+    def after_job(self) -> None:
+        """Move the gradients from the parameters into the result."""
+        gradients = []
+        plain = True
+        for parameter in self._flat.parameters:
+            gradient, parameter.grad = parameter.grad, None
+            gradients.append(gradient)
+            plain = plain and gradient is not None and not gradient.is_sparse
+        if plain:
+            torch._foreach_copy_(self._gradients, gradients)  # type: ignore[arg-type]
+            self._result.marks.fill(DENSE)
+        else:
+            self._store_uneven(gradients)
+        for buffer, tensor, view in self._buffers:
+            if (assigned := buffer.module._buffers[buffer.attribute]) is not tensor:
+                if assigned is None or assigned.shape != view.shape:
+                    raise InputError(
+                        f"buffer {buffer.name} changed its shape; register it with persistent=False"
+                    )
+                view.copy_(assigned.detach())
+                buffer.module._buffers[buffer.attribute] = tensor
+            elif tensor.data_ptr() != view.data_ptr():  # the module assigned to its .data
+                view.copy_(tensor)
+                tensor.data = view
+        if self._download:
+            self._download[0].copy_(self._download[1])
+
+    def _store_uneven(self, gradients: list[torch.Tensor | None]) -> None:
+        marks = self._result.marks
+        marks.fill(0)
+        for place, (slot, view, gradient) in enumerate(
+            zip(self._flat.slots, self._gradients, gradients, strict=True)
+        ):
+            if gradient is None:
+                view.zero_()
+            elif not gradient.is_sparse:
+                view.copy_(gradient)
+                marks[place] = DENSE
+            else:
+                gradient = gradient.coalesce()
+                view.zero_().add_(gradient)
+                marks[place] = SPARSE if slot.row_marks else DENSE
+                if slot.row_marks:
+                    marks[slot.row_marks][gradient.indices()[0].cpu().numpy()] = 1
+
+    def _stage(
+        self,
+        cut_read: Callable[[slice], torch.Tensor],
+        cut_result: Callable[[slice], torch.Tensor],
+        device: torch.device,
+    ) -> tuple[Callable[[slice], torch.Tensor], Callable[[slice], torch.Tensor]]:
+        layout = self._flat.layout
+        computed = slice(0, layout.mark_region.start)
+        state = slice(layout.buffer_region.start, computed.stop)
+        read, result = (
+            cut_read(layout.value_region).to(device, copy=True),
+            cut_result(computed).to(device, copy=True),
+        )
+        self._uploads += [(read, cut_read(layout.value_region)), (result[state], cut_result(state))]
+        self._download = (cut_result(computed), result)
+        return read.__getitem__, result.__getitem__

@@ -1,0 +1,180 @@
+"""A torch optimizer, and its scheduler, as the server's rule."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from psgd.core.rule import Rule, Update
+from psgd.errors import InputError
+from psgd.pytorch.flat_model import SPARSE, Slot
+from psgd.pytorch.optimizers import Build
+from psgd.pytorch.tensors import map_leaves, to_arrays, to_tensors
+
+
+class TorchOptimizer(Rule):
+    """Steps views of the flat vector. `update.lr` is a factor on each group's own step size.
+
+    `log` gathers what a replay needs: first the optimizer's description, then each change of its settings
+    with the first version to use it. A replay passes those changes as `script` and runs no scheduler, so
+    it needs none of the user's functions, and does not depend on when an evaluation came back.
+    """
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        build: Build,
+        sparse: bool,
+        make_scheduler: Callable[[Any], Any] | None = None,
+        interval: str | None = None,
+    ) -> None:
+        self._slots, self._build, self._sparse = slots, build, sparse
+        self._make_scheduler, self._interval = make_scheduler, interval
+        self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
+        self._scheduler: Any = None
+        self._version = 0
+        self._change: dict[str, Any] | None = None
+        self.log: list[dict[str, Any]] = []
+
+    def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        self._parameters = [nn.Parameter(view) for view in self._views(x)]
+        self.optimizer = self._build(self._parameters)
+        self._fit_state()
+        if self._make_scheduler:
+            self._scheduler = self._make_scheduler(self.optimizer)
+            if getattr(self._scheduler, "optimizer", None) is not self.optimizer:
+                raise InputError("lr_scheduler= must return a scheduler of the optimizer that it is given")
+        names = {
+            id(parameter): slot.name for parameter, slot in zip(self._parameters, self._slots, strict=True)
+        }
+        self._logged = self._settings()
+        kind = type(self.optimizer)
+        members = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
+        self.log.append(
+            {"optimizer": f"{kind.__module__}.{kind.__name__}", "parameters": members, "groups": self._logged}
+        )
+        return {}
+
+    def follow(self, script: Iterator[dict[str, Any]]) -> None:
+        self._script, self._change = script, next(script, None)
+
+    def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
+        groups = self.optimizer.param_groups
+        while self._change is not None and self._change.get("version", 0) <= update.version:
+            for group, settings in zip(groups, self._change["groups"], strict=True):
+                group.update(settings)
+            self._change = next(self._script, None)
+        self._attach(gradient, update.marks)
+        own = [group["lr"] for group in groups]
+        if update.lr != 1:
+            for group in groups:
+                group["lr"] = group["lr"] * update.lr
+        self.optimizer.step()
+        if update.lr != 1:
+            for group, lr in zip(groups, own, strict=True):
+                group["lr"] = lr
+        self._version = update.version + 1
+        self._step_scheduler("update")
+
+    def end_epoch(self) -> None:
+        self._step_scheduler("epoch")
+
+    def observe(self, evaluation: Mapping[str, float]) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            watched = (
+                ("test_loss", "loss") if self._scheduler.mode == "min" else ("test_accuracy", "accuracy")
+            )
+            name = next((name for name in watched if name in evaluation), None)
+            if name is None:
+                raise InputError(
+                    "ReduceLROnPlateau(mode='max') watches test_accuracy, which this problem lacks"
+                )
+            self._scheduler.step(evaluation[name])
+            self._log_changes()
+
+    def effective_lr(self, lr: float) -> float:
+        return lr * float(self.optimizer.param_groups[0]["lr"])
+
+    def save_state(self) -> Any:
+        scheduler = self._scheduler and self._scheduler.state_dict()
+        return to_arrays(
+            {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "version": self._version}
+        )
+
+    def load_state(self, state: Any) -> None:
+        state = to_tensors(state)
+        if self._scheduler:
+            self._scheduler.load_state_dict(_with_counters(state["scheduler"]))
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._fit_state()
+        self._version, self._logged = state["version"], self._settings()
+        self.log.clear()
+
+    def _views(self, vector: np.ndarray) -> list[torch.Tensor]:
+        flat = torch.from_numpy(vector)
+        return [slot.view(flat) for slot in self._slots]
+
+    def _attach(self, gradient: np.ndarray, marks: np.ndarray) -> None:
+        """A parameter that no job touched gets no gradient, so momentum and weight decay leave it alone."""
+        if id(gradient) not in self._gradient_views:  # one entry for each worker's slot
+            self._gradient_views[id(gradient)] = gradient, self._views(gradient)
+        views = self._gradient_views[id(gradient)][1]
+        kinds = marks[: len(views)].tolist() or [True]  # a NumPy problem has no marks
+        for parameter, slot, view, kind in zip(self._parameters, self._slots, views, kinds, strict=True):
+            if kind == SPARSE and self._sparse:
+                rows = torch.from_numpy(np.flatnonzero(marks[slot.row_marks]))
+                parameter.grad = torch.sparse_coo_tensor(
+                    rows[None], view[rows], view.shape, is_coalesced=True, check_invariants=False
+                )
+            else:
+                parameter.grad = view if kind else None
+
+    def _fit_state(self) -> None:
+        """State that was made for the model's parameters takes the dtype and strides of the server's."""
+        for parameter in self._parameters:
+            state = self.optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                    state[key] = torch.empty_like(parameter).copy_(value.to_dense())
+
+    def _step_scheduler(self, interval: str) -> None:
+        if interval == self._interval and not isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step()
+            self._log_changes()
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return [
+            {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+            for group in self.optimizer.param_groups
+        ]
+
+    def _log_changes(self) -> None:
+        before, self._logged = self._logged, self._settings()
+        changes = [
+            {key: value for key, value in new.items() if old.get(key) != value}
+            for old, new in zip(before, self._logged, strict=True)
+        ]
+        if any(changes):
+            self.log.append({"version": self._version, "groups": changes})
+
+
+def _plain(setting: Any) -> Any:
+    if setting is None or type(setting) in (float, bool):
+        return setting
+    return map_leaves(setting, torch.Tensor | np.generic, lambda number: number.item())
+
+
+def _with_counters(scheduler_state: Any) -> Any:
+    """MultiStepLR keeps its milestones in a Counter, which is saved as a plain dict."""
+    if isinstance(scheduler_state, list):
+        return [_with_counters(item) for item in scheduler_state]
+    if not isinstance(scheduler_state, dict):
+        return scheduler_state
+    return {
+        key: Counter(item) if key == "milestones" and isinstance(item, dict) else _with_counters(item)
+        for key, item in scheduler_state.items()
+    }

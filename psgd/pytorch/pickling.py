@@ -1,0 +1,64 @@
+"""How torch objects travel to the ranks that psgd starts.
+
+Torch's own pickling copies a whole storage for each view of it, and into the pickle itself. Here a
+storage goes once, as an array, which the ranks then map and share.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from psgd.pytorch.optimizers import attributes_of
+
+_SHARED_FROM = 1 << 16  # bytes; a smaller storage is copied, so that it can still be resized
+
+
+class _Storage:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        as_bytes = torch.empty(0, dtype=torch.uint8).set_(self.storage.cpu())
+        return _storage_of, (as_bytes.numpy(),)
+
+
+def _storage_of(array: np.ndarray) -> torch.UntypedStorage:
+    tensor = torch.from_numpy(array)
+    return (tensor if len(array) >= _SHARED_FROM else tensor.clone()).untyped_storage()
+
+
+def _tensor_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, place: tuple[Any, ...], grad: bool
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(storage, *place).requires_grad_(grad)
+
+
+def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+class TorchReducer:
+    """Tensors arrive on the CPU, so that the server never touches a GPU."""
+
+    def __init__(self) -> None:
+        self._storages: dict[tuple[torch.device, int, int], _Storage] = {}
+
+    def __call__(self, obj: Any) -> Any:
+        if isinstance(obj, torch.optim.Optimizer):
+            return object.__new__, (type(obj),), attributes_of(obj), None, None, _set_attributes
+        if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
+            return NotImplemented
+        storage = obj.untyped_storage()
+        shared = self._storages.setdefault(
+            (storage.device, storage.data_ptr(), storage.nbytes()), _Storage(storage)
+        )
+        place = (obj.storage_offset(), tuple(obj.shape), obj.stride())
+        return (
+            _tensor_of,
+            (shared, obj.dtype, place, obj.requires_grad),
+            vars(obj),
+            None,
+            None,
+            _set_attributes,
+        )

@@ -1,0 +1,55 @@
+"""A user's model, loss and data."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from psgd.errors import InputError
+from psgd.pytorch.batches import check_data
+
+
+class TorchProblem:
+    """Train `model` to minimise `loss_fn(model(input), target)`, or else `compute_loss(model, batch)`.
+
+    The data is any map-style Dataset, or a tuple or dict of tensors or arrays with one row for each sample.
+    `collate_fn` turns a list of samples into a batch, as in a DataLoader.
+
+    `metrics` maps names to functions that take the loss's arguments and return a batch's mean.
+    `evaluate(model)` returns a dict of further figures, for those that are no mean over batches.
+    `defaults` holds options, such as `batch_size` and `lr`, for runs that do not give them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        train_data: Any = None,
+        test_data: Any = None,
+        *,
+        compute_loss: Callable[[Any, Any], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+        evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise InputError(f"psgd takes the place of {type(model).__name__}; pass model.module")
+        if (loss_fn is None) == (compute_loss is None):
+            raise InputError("give either loss_fn(output, target) or compute_loss(model, batch)")
+        if isinstance(loss_fn, type):
+            raise InputError(f"loss_fn is a class; pass an instance, as in {loss_fn.__name__}()")
+        if not callable(loss_fn if compute_loss is None else compute_loss):
+            raise InputError(
+                "the loss must be a function; the order is TorchProblem(model, loss_fn, train_data)"
+            )
+        if not isinstance(metrics or {}, Mapping):
+            raise InputError("metrics must be a dict of functions by name")
+        check_data("train_data", train_data)
+        if test_data is not None:
+            check_data("test_data", test_data)
+        self.model, self.loss_fn, self.compute_loss = model, loss_fn, compute_loss
+        self.train_data, self.test_data, self.collate_fn = train_data, test_data, collate_fn
+        self.metrics, self.evaluate, self.defaults = dict(metrics or {}), evaluate, dict(defaults or {})
