@@ -1,0 +1,39 @@
+"""Opening a data file, plain or compressed, and saying what is wrong with one."""
+
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from psgd.errors import InputError
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def format_suffix(path: Path) -> str:
+    """`.csv` for both a.csv and A.CSV.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+@contextmanager
+def opened(path: Path, mode: str = "rb", **text_options: Any) -> Iterator[IO[Any]]:
+    """The file, decompressed as its name says. A failure to open or to read it is an InputError."""
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, mode, **text_options) as file:
+            yield file
+    except FileNotFoundError:
+        raise InputError(f"there is no file {path}") from None
+    except EOFError:
+        raise InputError(f"{path} is truncated: its compressed data ends early") from None
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def check_folder(folder: Path, contents: str) -> None:
+    if not folder.is_dir():
+        fault = f"{folder} is not a folder" if folder.exists() else f"there is no folder {folder}"
+        raise InputError(f"{fault}; --data takes the folder that holds {contents}")
