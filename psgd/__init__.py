@@ -6,7 +6,7 @@ Names are imported on first use, so that `import psgd` starts neither MPI nor to
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from psgd.errors import Diverged, InputError, PsgdError, ReplayMismatch, RunFailed
+from psgd.errors import Diverged, InputError, Interrupted, PsgdError, ReplayMismatch, RunFailed
 from psgd.version import VERSION
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
-    "Arrival", "Diverged", "InputError", "Problem", "PsgdError", "ReplayMismatch", "Rule", "Run", "RunFailed",
-    "TorchProblem", "Update", "load_run", "replay", "train",
+    "Arrival", "Diverged", "InputError", "Interrupted", "Problem", "PsgdError", "ReplayMismatch", "Rule",
+    "Run", "RunFailed", "TorchProblem", "Update", "load_run", "replay", "train",
 ]  # fmt: skip
 
 _HOMES = {

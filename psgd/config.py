@@ -81,6 +81,10 @@ class Options:
 
     data: str | None = _option("problem", None, read.path, "PATH", "the problem's data file or folder")
     test_data: str | None = _option("problem", None, read.path, "PATH", "its test data, if kept apart")
+    target: str | None = _option("problem", None, read.listed, "NAME|n", "a CSV file's label column")
+    header: str | None = _option(
+        "problem", None, read.one_of("yes", "no"), "yes|no", "whether a CSV file's first row names columns"
+    )
     samples: int | None = _option("problem", None, read.whole(1), "n", "rows of a generated problem")
     dimension: int | None = _option("problem", None, read.whole(1), "d", "size of a generated problem")
     noise: float | None = _option("problem", None, read.not_negative, "X", "noise of a generated problem")
@@ -91,6 +95,8 @@ class Options:
         "training rows that loss and grad_norm are measured on",
     )  # fmt: skip
     out: str | None = _option("output", None, read.path, "DIR", "the run folder (default: new, under runs/)")
+    checkpoint_every: str = _option("output", "300s", read.span, "SPAN", "as --eval-every; also at the end")
+    resume: bool = _option("output", False, read.flag, "", "continue the run in --out, or start it if absent")
     quiet: bool = _option("output", False, read.flag, "", "no progress bar and no closing summary")
 
     simulate: bool = _option("runtime", False, read.flag, "", "one process and a virtual clock, without MPI")
@@ -105,13 +111,13 @@ class Options:
         "runtime", None, read.positive, "S", "give a job to another worker after S seconds (default: by pace)"
     )
     transport: str = _choice("runtime", ("auto", "messages"), "auto shares memory on the server's host")
+    wire: str = _choice("runtime", ("exact", "bfloat16"), "bfloat16 halves the traffic of reads and gradients")
+    restarts: int = _option("runtime", 0, read.whole(0), "n", "resume up to n times if a rank is killed")
     threads: int | None = _option(
         "runtime", None, read.whole(1, 4096), "n", "compute threads per worker (default: its share of cores)"
     )
     device: str = _choice("runtime", ("cpu", "cuda"), "cuda gives each host's GPUs to its workers in turn")
-    memory_format: str = _choice(
-        "runtime", ("auto", "contiguous", "channels_last"), "layout of convolutions' weights"
-    )
+    memory_format: str = _choice("runtime", ("auto", "contiguous", "channels_last"), "layout of convolutions' weights")
 
     lr_scheduler: Callable[[Any], Any] | None = _option(
         "python",
@@ -142,9 +148,7 @@ class Options:
 
     def for_workers(self) -> "Options":
         """Without the Python objects, which only the server uses."""
-        return dataclasses.replace(
-            self, optimizer="sgd", rule=None, rule_arg=None, lr_scheduler=None, callback=None
-        )
+        return dataclasses.replace(self, optimizer="sgd", rule=None, rule_arg=None, lr_scheduler=None, callback=None)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}
@@ -193,9 +197,7 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
         defaults = {name: value for name, value in defaults.items() if name not in LENGTHS}
     if given.get("optimizer", "sgd") != defaults.get("optimizer", "sgd") and "optimizer" in given:
         # A step size that was tuned for SGD is far too large for the adaptive methods.
-        defaults = {
-            name: value for name, value in defaults.items() if name not in ("momentum", "weight_decay")
-        }
+        defaults = {name: value for name, value in defaults.items() if name not in ("momentum", "weight_decay")}
         if given["optimizer"] not in ("sgd", "nesterov"):
             defaults["lr"] = 1e-3
     values = defaults | given
@@ -208,7 +210,7 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
     if options.synchronous:
         return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
     if "max_delay" not in values:
-        return dataclasses.replace(options, max_delay=_default_bound(options))
+        return dataclasses.replace(options, max_delay=default_bound(options))
     return options
 
 
@@ -222,7 +224,7 @@ def imposed_delay(spec: str) -> tuple[int, int]:
     return read.build_from_spec("--delay", spec, laws)
 
 
-def _default_bound(options: Options) -> int:
+def default_bound(options: Options) -> int:
     if options.delay:
         return imposed_delay(options.delay)[1]
     return math.ceil(options.workers * (math.log(options.workers) + 3) / options.aggregate)
@@ -236,9 +238,7 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
     algorithm = options.algorithm
     if not isinstance(options.optimizer, str):
         for name in ("lr", "momentum", "weight_decay"):
-            refuse(
-                name in given, f"{name}= and optimizer= were both given; set {name} in the optimizer alone"
-            )
+            refuse(name in given, f"{name}= and optimizer= were both given; set {name} in the optimizer alone")
     refuse(
         options.lr_scheduler and not options.lr_scheduler_interval,
         'lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps',
@@ -250,6 +250,7 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
     refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
            "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
     refuse(options.rule_arg and not options.rule, "--rule-arg needs --rule")
+    refuse(options.resume and not options.out, "--resume needs --out, the folder of the run")
     if options.synchronous:
         refuse(given.get("max_delay", 0) != 0, f"{algorithm} has no delay; leave --max-delay out")
         refuse(options.delay, f"{algorithm} has no delay; leave --delay out")
@@ -269,6 +270,7 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
         refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")
     if algorithm == "hogwild":
         refuse(options.simulate, "hogwild's races cannot be simulated; incon is their model")
+        refuse(options.wire != "exact", "hogwild shares memory, and has no wire; leave --wire out")
         refuse(options.transport == "messages", "hogwild needs shared memory; leave --transport out")
         refuse(
             not options.plain_sgd or options.rule or options.clip_grad_norm or options.aggregate > 1,

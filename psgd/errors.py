@@ -23,6 +23,12 @@ class Diverged(RunFailed):
     """A loss or a gradient stopped being finite."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a run. `run` is its `psgd.Run`, with the weights so far."""
+
+    run: Any = None
+
+
 class ReplayMismatch(PsgdError, RuntimeError):
     """A replay that did not rebuild the run's weights."""
 

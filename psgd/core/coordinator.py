@@ -27,6 +27,9 @@ class Workers(Protocol):
     def evaluate(self, version: int) -> None:
         """Measure the iterate as it is now. The answer, at once or later, is a call of `evaluated`."""
 
+    def finish_writes(self) -> None:
+        """Return once the iterate holds every update, where workers write to it themselves."""
+
 
 class Journal(Protocol):
     def decided(self, job: Job, version: int, outcome: str, now: float) -> None: ...
@@ -76,7 +79,7 @@ class Coordinator:
         if self._last_evaluated < 0:
             self._evaluate()
 
-    def hand_out(self, now: float) -> None:
+    def hand_out(self, now: float, just_one: bool = False) -> None:
         """Start every job that may start."""
         if now >= self._deadline:
             self.stop(FINISHED)
@@ -88,6 +91,8 @@ class Coordinator:
             job.started = now
             self.waited[job.worker] += max(0.0, now - self._free_since[job.worker])
             self._workers.send(job)
+            if just_one:
+                return
         if self.status is not None and not self.done and scheduler.free:
             self._evaluate()
 
@@ -153,7 +158,8 @@ class Coordinator:
             "server": self.server.save_state(),
             "seconds": self.train_seconds,
             "waited": self.waited,
-            "last_evaluated": self._last_evaluated,
+            # An evaluation that is still out is made again after a resume.
+            "last_evaluated": -1 if self._rows else self._last_evaluated,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:

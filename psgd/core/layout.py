@@ -6,6 +6,7 @@ counters                             integers; an applied job adds its increment
 marks                                results only: which parameters have a gradient
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -83,7 +84,7 @@ class Layout:
         """The parameters cut into `count` near-equal slices, or into coordinates if those are fewer."""
         count = min(count, self.dimension)
         edges = [self.dimension * block // count for block in range(count + 1)]
-        return [slice(start, end) for start, end in zip(edges, edges[1:], strict=False)]
+        return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
 class Vector:

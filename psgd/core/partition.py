@@ -54,13 +54,9 @@ PARTITIONS: dict[str, Callable[..., list[np.ndarray]]] = {
 }
 
 
-def partition(
-    spec: str, samples: int, workers: int, labels: Callable[[], np.ndarray], seed: int
-) -> list[np.ndarray]:
+def partition(spec: str, samples: int, workers: int, labels: Callable[[], np.ndarray], seed: int) -> list[np.ndarray]:
     """Each shard's rows, in file order."""
     if spec != "shared" and samples < workers:
-        raise InputError(
-            f"--partition {spec} needs a row for each of {workers} workers, and there are {samples}"
-        )
+        raise InputError(f"--partition {spec} needs a row for each of {workers} workers, and there are {samples}")
     rows = _Rows(samples, workers, labels, Streams(seed, Purpose.PARTITION).at())
     return [np.sort(shard) for shard in build_from_spec("--partition", spec, PARTITIONS, rows)]

@@ -45,9 +45,7 @@ class NumpyObjective(Objective):
         self.uses_global_generators = getattr(problem, "uses_global_generators", True)
         first = np.asarray(problem.initial(Streams(seed, Purpose.INITIAL).at()))
         if first.ndim != 1 or not first.size or first.dtype.kind not in "fiu":
-            raise InputError(
-                f"initial() must return a vector of real numbers, not {first.dtype}{list(first.shape)}"
-            )
+            raise InputError(f"initial() must return a vector of real numbers, not {first.dtype}{list(first.shape)}")
         self._own = first.astype(np.float32 if first.dtype == np.float32 else np.float64)
         self.layout = Layout([Segment("x", first.shape, self._own.dtype)])
 

@@ -115,9 +115,7 @@ class Scheduler:
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates. Jobs under way are saved as not yet started."""
-        unapplied = sorted(
-            (job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned)
-        )
+        unapplied = sorted((job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned))
         return {
             "version": self.version,
             "next": self.next_number,

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from psgd.core.blas import add_scaled
+from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.rule import Arrival, Rule, Update, overrides
 from psgd.core.step_sizes import Schedule
+from psgd.core.wire import round_to_wire
 
 
 class Server:
@@ -36,6 +37,7 @@ class Server:
         aggregate: int,
         jobs_per_epoch: int,
         max_norm: float | None = None,
+        narrow_wire: bool = False,
     ) -> None:
         self.x, self.rule, self.stepper = x, rule, stepper
         self.version = 0
@@ -46,11 +48,13 @@ class Server:
         for each in self._rules:
             each.state = each.initial_state(x.values)
         self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale")
+        self._rounds_reads = narrow_wire and rule.needs_read
         self._sum = Vector(x.layout) if aggregate > 1 else None
         self._mean = x  # of the open update; a lone result is used where it lies
         self._update = Update(lr, 0, 0, 0, x.marks)
         self.open_results = 0
         self._weight = 0.0
+        axpy_for(x.layout.dtype)  # loads BLAS now, and not within the first update
 
     @property
     def lr(self) -> float:
@@ -61,6 +65,8 @@ class Server:
         """Add a result to the open update. With `aggregate` 1, `result` must stay as it is until `update`."""
         weight: float = job.samples
         if self._sees_arrivals:
+            if self._rounds_reads:
+                round_to_wire(read.values)
             arrival = Arrival(
                 job.number, job.worker, self._workers, self.version, self.version - job.read_version,
                 job.samples, self.x.values, read.values if self.rule.needs_read else None,

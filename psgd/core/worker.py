@@ -10,6 +10,7 @@ from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
+from psgd.core.wire import round_to_wire
 from psgd.errors import InputError
 
 _EVALUATION_STREAM = 2**64 - 1
@@ -18,8 +19,14 @@ _RESERVED_FIGURES = ("version", "epoch", "seconds", "lr", "loss", "grad_norm", "
 
 class Worker:
     def __init__(
-        self, objective: Objective, sampler: Sampler, evaluation_rows: np.ndarray, seed: int
+        self,
+        objective: Objective,
+        sampler: Sampler,
+        evaluation_rows: np.ndarray,
+        seed: int,
+        narrow_wire: bool = False,
     ) -> None:
+        self._narrow_wire = narrow_wire
         self.objective, self.sampler = objective, sampler
         self._evaluation_rows = evaluation_rows
         self._streams = Streams(seed, Purpose.JOB)
@@ -49,7 +56,11 @@ class Worker:
             # Copied once, since under hogwild the read goes on changing.
             result.state[:] = self.read.state
             counted = [counter.copy() for counter in result.counters]
+        if self._narrow_wire:
+            round_to_wire(self.read.values)
         loss = self.objective.gradient(rows, self._start_stream(number))
+        if self._narrow_wire:
+            round_to_wire(result.values)
         if result.has_state:
             for counter, start in zip(result.counters, counted, strict=True):
                 counter -= start

@@ -28,9 +28,7 @@ def check_data(name: str, data: Any) -> None:
             "as a plain Dataset, or pass list(dataset)"
         )
     if isinstance(data, str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise InputError(
-            f"{name} must be a Dataset, or a tuple or dict of tensors, not {type(data).__name__}"
-        )
+        raise InputError(f"{name} must be a Dataset, or a tuple or dict of tensors, not {type(data).__name__}")
     columns = _columns(data)
     if columns is None and isinstance(data, Mapping):
         raise InputError(f"{name} is a dict, so each of its values must be a tensor or an array")
@@ -56,18 +54,14 @@ def _columns(data: Any) -> list[Any] | None:
         return list(data.tensors)
     if _is_column(data):
         return [data]
-    parts = (
-        list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
-    )
+    parts = list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
     return parts if parts and all(map(_is_column, parts)) else None
 
 
 class Batches:
     """Gathers whole batches from tensors, and otherwise fetches samples and collates them like a DataLoader."""
 
-    def __init__(
-        self, data: Any, collate_fn: Callable[[list[Any]], Any] | None, float_dtype: torch.dtype
-    ) -> None:
+    def __init__(self, data: Any, collate_fn: Callable[[list[Any]], Any] | None, float_dtype: torch.dtype) -> None:
         self._subset: np.ndarray | None = None
         while _indexes_as(data, Subset):
             indices = np.asarray(data.indices, np.int64) % len(data.dataset)

@@ -88,9 +88,7 @@ class Binding:
         for buffer, tensor, view in self._buffers:
             if (assigned := buffer.module._buffers[buffer.attribute]) is not tensor:
                 if assigned is None or assigned.shape != view.shape:
-                    raise InputError(
-                        f"buffer {buffer.name} changed its shape; register it with persistent=False"
-                    )
+                    raise InputError(f"buffer {buffer.name} changed its shape; register it with persistent=False")
                 view.copy_(assigned.detach())
                 buffer.module._buffers[buffer.attribute] = tensor
             elif tensor.data_ptr() != view.data_ptr():  # the module assigned to its .data
@@ -102,9 +100,7 @@ class Binding:
     def _store_uneven(self, gradients: list[torch.Tensor | None]) -> None:
         marks = self._result.marks
         marks.fill(0)
-        for place, (slot, view, gradient) in enumerate(
-            zip(self._flat.slots, self._gradients, gradients, strict=True)
-        ):
+        for place, (slot, view, gradient) in enumerate(zip(self._flat.slots, self._gradients, gradients, strict=True)):
             if gradient is None:
                 view.zero_()
             elif not gradient.is_sparse:

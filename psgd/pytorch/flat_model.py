@@ -43,9 +43,7 @@ class Buffer(NamedTuple):
 
 
 def convolution_weights(model: nn.Module) -> set[int]:
-    convolutions = (
-        module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)
-    )
+    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
     return {id(weight) for module in convolutions for weight in module.parameters() if weight.ndim == 4}
 
 
@@ -56,15 +54,9 @@ class FlatModel:
             raise InputError("the model has no parameter that requires a gradient")
         self.model = model
         self.parameters = [parameter for _, parameter in named]
-        if unfit := [
-            name for name, parameter in named if not parameter.is_floating_point() or parameter.is_meta
-        ]:
-            raise InputError(
-                f"parameter {unfit[0]} must hold real numbers; it is complex, or on the meta device"
-            )
-        self.dtype = (
-            torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
-        )
+        if unfit := [name for name, parameter in named if not parameter.is_floating_point() or parameter.is_meta]:
+            raise InputError(f"parameter {unfit[0]} must hold real numbers; it is complex, or on the meta device")
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
         self.channels_last = convolution_weights(model) if channels_last else set()
         sparse = {id(module.weight) for module in model.modules() if _is_sparse_embedding(module)}
         self.slots: list[Slot] = []
@@ -90,9 +82,7 @@ class FlatModel:
         return [slot.view(flat) for slot in self.slots]
 
     def buffer_views(self, cut: Callable[[slice], torch.Tensor]) -> list[torch.Tensor]:
-        return [
-            cut(self.layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers
-        ]
+        return [cut(self.layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
 
 
 def _is_sparse_embedding(module: nn.Module) -> bool:

@@ -28,9 +28,7 @@ class TorchObjective(Objective):
         self._wanted_device, self._device = device, CPU
         float_dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         self._train = Batches(problem.train_data, problem.collate_fn, float_dtype)
-        self._test = (
-            None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, float_dtype)
-        )
+        self._test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, float_dtype)
         self.samples = self._train.samples
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             self._materialise()
@@ -45,9 +43,7 @@ class TorchObjective(Objective):
         state = self.model.state_dict()
         for name, array in weights.items():
             tensor = to_tensor(array)
-            state[name] = (
-                tensor.to_sparse(layout=state[name].layout) if state[name].layout != tensor.layout else tensor
-            )
+            state[name] = tensor.to_sparse(layout=state[name].layout) if state[name].layout != tensor.layout else tensor
         self.model.load_state_dict(state)
 
     def pack(self, x: Vector) -> None:
@@ -86,9 +82,7 @@ class TorchObjective(Objective):
         modes = [(module, module.training) for module in self.model.modules()]
         cudnn = torch.backends.cudnn.enabled
         # cuDNN's recurrent layers have no backward pass in eval mode.
-        torch.backends.cudnn.enabled = cudnn and not any(
-            isinstance(module, nn.RNNBase) for module, _ in modes
-        )
+        torch.backends.cudnn.enabled = cudnn and not any(isinstance(module, nn.RNNBase) for module, _ in modes)
         self.model.eval()
         try:
             yield
@@ -174,10 +168,7 @@ class TorchObjective(Objective):
 
 def _accuracy(output: Any, target: Any) -> dict[str, torch.Tensor]:
     """Where the output scores each class and the target names one, as for cross-entropy."""
-    if (
-        not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor))
-        or target.is_floating_point()
-    ):
+    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)) or target.is_floating_point():
         return {}
     if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != target.shape:
         return {}

@@ -9,30 +9,33 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from psgd.config import Options
+from psgd.core.objective import Objective
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
+from psgd.pytorch import optimizers
 from psgd.pytorch.flat_model import SPARSE, Slot
-from psgd.pytorch.optimizers import Build
-from psgd.pytorch.tensors import map_leaves, to_arrays, to_tensors
+from psgd.pytorch.objective import TorchObjective
+from psgd.pytorch.tensors import map_leaves, to_arrays, to_tensor, to_tensors
 
 
 class TorchOptimizer(Rule):
     """Steps views of the flat vector. `update.lr` is a factor on each group's own step size.
 
     `log` gathers what a replay needs: first the optimizer's description, then each change of its settings
-    with the first version to use it. A replay passes those changes as `script` and runs no scheduler, so
+    with the first version to use it. A replay follows that log and runs no scheduler, so
     it needs none of the user's functions, and does not depend on when an evaluation came back.
     """
 
     def __init__(
         self,
         slots: Sequence[Slot],
-        build: Build,
-        sparse: bool,
+        build: optimizers.Build,
+        users_own: bool,
         make_scheduler: Callable[[Any], Any] | None = None,
         interval: str | None = None,
     ) -> None:
-        self._slots, self._build, self._sparse = slots, build, sparse
+        self._slots, self._build, self._users_own = slots, build, users_own
         self._make_scheduler, self._interval = make_scheduler, interval
         self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
         self._scheduler: Any = None
@@ -48,19 +51,30 @@ class TorchOptimizer(Rule):
             self._scheduler = self._make_scheduler(self.optimizer)
             if getattr(self._scheduler, "optimizer", None) is not self.optimizer:
                 raise InputError("lr_scheduler= must return a scheduler of the optimizer that it is given")
-        names = {
-            id(parameter): slot.name for parameter, slot in zip(self._parameters, self._slots, strict=True)
-        }
+        names = {id(parameter): slot.name for parameter, slot in zip(self._parameters, self._slots, strict=True)}
         self._logged = self._settings()
         kind = type(self.optimizer)
         members = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
         self.log.append(
-            {"optimizer": f"{kind.__module__}.{kind.__name__}", "parameters": members, "groups": self._logged}
+            {
+                "optimizer": f"{kind.__module__}.{kind.__name__}",
+                "parameters": members,
+                "groups": self._logged,
+                "users_own": self._users_own,
+            }
         )
         return {}
 
     def follow(self, script: Iterator[dict[str, Any]]) -> None:
-        self._script, self._change = script, next(script, None)
+        """Before `initial_state`: be the optimizer of this log. One that is not torch's own must have been given."""
+        self._script, self._change = script, next(script)
+        self._make_scheduler = self._interval = None
+        if recorded := optimizers.from_record(self._change, [slot.name for slot in self._slots]):
+            self._build, self._users_own = recorded, self._change["users_own"]
+        elif not self._users_own:
+            raise InputError(
+                f"the run's optimizer is {self._change['optimizer']}; pass one as psgd.replay(..., optimizer=)"
+            )
 
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         groups = self.optimizer.param_groups
@@ -85,14 +99,10 @@ class TorchOptimizer(Rule):
 
     def observe(self, evaluation: Mapping[str, float]) -> None:
         if isinstance(self._scheduler, ReduceLROnPlateau):
-            watched = (
-                ("test_loss", "loss") if self._scheduler.mode == "min" else ("test_accuracy", "accuracy")
-            )
+            watched = ("test_loss", "loss") if self._scheduler.mode == "min" else ("test_accuracy", "accuracy")
             name = next((name for name in watched if name in evaluation), None)
             if name is None:
-                raise InputError(
-                    "ReduceLROnPlateau(mode='max') watches test_accuracy, which this problem lacks"
-                )
+                raise InputError("ReduceLROnPlateau(mode='max') watches test_accuracy, which this problem lacks")
             self._scheduler.step(evaluation[name])
             self._log_changes()
 
@@ -101,9 +111,7 @@ class TorchOptimizer(Rule):
 
     def save_state(self) -> Any:
         scheduler = self._scheduler and self._scheduler.state_dict()
-        return to_arrays(
-            {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "version": self._version}
-        )
+        return to_arrays({"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "version": self._version})
 
     def load_state(self, state: Any) -> None:
         state = to_tensors(state)
@@ -125,7 +133,8 @@ class TorchOptimizer(Rule):
         views = self._gradient_views[id(gradient)][1]
         kinds = marks[: len(views)].tolist() or [True]  # a NumPy problem has no marks
         for parameter, slot, view, kind in zip(self._parameters, self._slots, views, kinds, strict=True):
-            if kind == SPARSE and self._sparse:
+            # The named optimizers take dense gradients only; a user's own gets what a plain loop would give it.
+            if kind == SPARSE and self._users_own:
                 rows = torch.from_numpy(np.flatnonzero(marks[slot.row_marks]))
                 parameter.grad = torch.sparse_coo_tensor(
                     rows[None], view[rows], view.shape, is_coalesced=True, check_invariants=False
@@ -160,6 +169,30 @@ class TorchOptimizer(Rule):
         ]
         if any(changes):
             self.log.append({"version": self._version, "groups": changes})
+
+
+def stepper_for(options: Options, objective: Objective) -> tuple[float, TorchOptimizer | None]:
+    """The server's base step size and its rule, which is None where plain SGD does the same."""
+    scheduler = options.lr_scheduler, options.lr_scheduler_interval
+    if isinstance(objective, TorchObjective):
+        slots, trainable, parameters = (
+            objective.flat.slots,
+            objective.flat.parameters,
+            objective.model.parameters(),
+        )
+    else:
+        size = objective.layout.dimension
+        slots, trainable = (
+            [Slot("x", (size,), (1,), slice(0, size))],
+            [nn.Parameter(to_tensor(objective.weights()["x"]))],
+        )
+        parameters = iter(trainable)
+    if isinstance(options.optimizer, str):
+        return 1.0, TorchOptimizer(slots, optimizers.by_name(options), False, *scheduler)
+    optimizer = optimizers.users_own(options.optimizer, list(parameters))
+    if not options.lr_scheduler and (lr := optimizers.plain_lr(optimizer, trainable)) is not None:
+        return lr, None
+    return 1.0, TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler)
 
 
 def _plain(setting: Any) -> Any:

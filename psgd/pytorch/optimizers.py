@@ -57,17 +57,11 @@ def plain_lr(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> float |
     """The step size, if the optimizer is x -= lr g on all parameters, which needs no torch."""
     groups = optimizer.param_groups
     hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    if (
-        type(optimizer) is not torch.optim.SGD
-        or any(hooks)
-        or len({float(group["lr"]) for group in groups}) > 1
-    ):
+    if type(optimizer) is not torch.optim.SGD or any(hooks) or len({float(group["lr"]) for group in groups}) > 1:
         return None
     if any(group[key] for group in groups for key in ("momentum", "weight_decay", "maximize")):
         return None
-    return (
-        float(groups[0]["lr"]) if set(map(id, trainable)) <= set(map(id, _parameters_of(optimizer))) else None
-    )
+    return float(groups[0]["lr"]) if set(map(id, trainable)) <= set(map(id, _parameters_of(optimizer))) else None
 
 
 def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
@@ -88,21 +82,18 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> Build:
     return build
 
 
-def from_record(record: dict[str, Any], names: Sequence[str]) -> Build:
+def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
     """The optimizer that `TorchOptimizer` described, if it is one of torch's own."""
     module, _, name = record["optimizer"].rpartition(".")
     kind = getattr(torch.optim, name, None)
     if not (module.startswith("torch.optim.") and isinstance(kind, type) and issubclass(kind, Optimizer)):
-        raise InputError(
-            f"the run's optimizer is {record['optimizer']}; pass one as psgd.replay(..., optimizer=)"
-        )
+        return None
 
     def build(parameters: list[nn.Parameter]) -> Optimizer:
         by_name = dict(zip(names, parameters, strict=True))
         groups = [
             # A frozen parameter has no name, but keeps its place in the optimizer's state.
-            settings
-            | {"params": [by_name[name] if name else nn.Parameter(torch.zeros(())) for name in members]}
+            settings | {"params": [by_name[name] if name else nn.Parameter(torch.zeros(())) for name in members]}
             for settings, members in zip(record["groups"], record["parameters"], strict=True)
         ]
         return kind(groups)  # type: ignore[call-arg]

@@ -28,14 +28,25 @@ def _storage_of(array: np.ndarray) -> torch.UntypedStorage:
     return (tensor if len(array) >= _SHARED_FROM else tensor.clone()).untyped_storage()
 
 
-def _tensor_of(
-    storage: torch.UntypedStorage, dtype: torch.dtype, place: tuple[Any, ...], grad: bool
-) -> torch.Tensor:
+def _tensor_of(storage: torch.UntypedStorage, dtype: torch.dtype, place: tuple[Any, ...], grad: bool) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(storage, *place).requires_grad_(grad)
 
 
 def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
+
+
+class TorchSettings:
+    """Unpickling this gives a rank the script's global settings that change what a model computes."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _apply_settings, (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
+
+
+def _apply_settings(dtype: torch.dtype, deterministic: bool) -> None:
+    torch.set_default_dtype(dtype)
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
 
 
 class TorchReducer:
@@ -50,9 +61,7 @@ class TorchReducer:
         if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
             return NotImplemented
         storage = obj.untyped_storage()
-        shared = self._storages.setdefault(
-            (storage.device, storage.data_ptr(), storage.nbytes()), _Storage(storage)
-        )
+        shared = self._storages.setdefault((storage.device, storage.data_ptr(), storage.nbytes()), _Storage(storage))
         place = (obj.storage_offset(), tuple(obj.shape), obj.stride())
         return (
             _tensor_of,

@@ -42,9 +42,7 @@ class TorchProblem:
         if isinstance(loss_fn, type):
             raise InputError(f"loss_fn is a class; pass an instance, as in {loss_fn.__name__}()")
         if not callable(loss_fn if compute_loss is None else compute_loss):
-            raise InputError(
-                "the loss must be a function; the order is TorchProblem(model, loss_fn, train_data)"
-            )
+            raise InputError("the loss must be a function; the order is TorchProblem(model, loss_fn, train_data)")
         if not isinstance(metrics or {}, Mapping):
             raise InputError("metrics must be a dict of functions by name")
         check_data("train_data", train_data)

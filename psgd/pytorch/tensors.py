@@ -3,23 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+from psgd.core.wire import BFLOAT16
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A view, if the tensor is dense and on the CPU."""
     tensor = tensor.detach().cpu().to_dense()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
     return tensor.numpy()
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == _BFLOAT16:
+    if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

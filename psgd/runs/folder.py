@@ -1,0 +1,98 @@
+"""A run folder's names, and claiming one."""
+
+import fcntl
+import itertools
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from psgd.errors import InputError
+from psgd.runs.files import read_json
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.json"
+        self.summary = self.path / "summary.json"
+        self.ledger = self.path / "ledger.csv"
+        self.metrics = self.path / "metrics.csv"
+        self.initial = self.path / "initial.safetensors"
+        self.model = self.path / "model.safetensors"
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.optimizer_log = self.path / "optimizer.jsonl"
+        self.initial_optimizer = self.path / "initial-optimizer.safetensors"
+        self._lock: int | None = None
+
+    @property
+    def holds_run(self) -> bool:
+        """config.json is the last file that a starting run writes."""
+        return self.config.is_file()
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.holds_run:
+            raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}")
+        config = read_json(self.config)
+        found = config.get("format_version")
+        if not isinstance(found, int) or "options" not in config:
+            raise InputError(f"{self.config} was not written by psgd")
+        if found > FORMAT_VERSION:
+            raise InputError(f"{self.path} has format version {found}, from a newer psgd; upgrade to open it")
+        return config
+
+    def check_usable(self, resume: bool) -> None:
+        """Refuse a folder whose contents a run would overwrite, or that cannot be made."""
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise InputError(f"--out {self.path}: {nearest} is not a folder")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"--out {self.path}: {nearest} is not writable")
+        if nearest != self.path or (resume and (self.holds_run or self._holds_aborted_start())):
+            return
+        if self.holds_run:
+            raise InputError(f"--out {self.path} already holds a run; choose another folder, or add --resume")
+        if any(self.path.iterdir()):
+            raise InputError(f"--out {self.path} already exists and is not empty; choose another folder")
+
+    def claim(self, resume: bool) -> None:
+        """Make the folder, and keep other runs out of it until `release` or this process's end."""
+        self.check_usable(resume)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.ledger, os.O_WRONLY | os.O_CREAT | (0 if resume else os.O_EXCL), 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (FileExistsError, BlockingIOError):
+            self.release()
+            raise InputError(f"--out {self.path} is in use by another run") from None
+        except OSError as error:
+            if self._lock is None:  # otherwise the file system has no locks, as on some clusters
+                raise InputError(f"--out {self.path} cannot be made: {error.strerror}") from None
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _holds_aborted_start(self) -> bool:
+        """The ledger comes first, and has no rows until config.json is there."""
+        return self.ledger.is_file() and self.ledger.stat().st_size < 256 and not self.model.exists()
+
+
+def fresh_path(problem_name: str | None) -> str:
+    """A new, empty folder under runs/."""
+    label = re.sub(r"\W+", "-", (problem_name or "run").rpartition(":")[2])
+    stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path(stem if attempt == 1 else f"{stem}-{attempt}").absolute()
+        if not os.path.lexists(path):
+            RunFolder(path).check_usable(resume=False)
+            try:
+                path.mkdir(parents=True)
+                break
+            except FileExistsError:  # another run was started in the same second
+                continue
+    return str(path)

@@ -1,0 +1,120 @@
+"""ledger.csv: one row for each decision, in order."""
+
+import dataclasses
+import io
+import zlib
+from collections import Counter
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from psgd.core.job import APPLIED, Job
+from psgd.errors import InputError
+from psgd.runs.files import reading
+from psgd.runs.logs import Log
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMATS = {
+    "job": "%d", "worker": "%d", "read_version": "%d", "version": "%d", "delay": "%d", "outcome": "%s",
+    "seconds": "%.6f", "started": "%.6f", "arrived": "%.6f", "samples": "%d", "loss": "%.7g",
+}  # fmt: skip
+BLOCKS = "block_versions"
+_ROWS_AT_ONCE = 512
+
+
+@dataclasses.dataclass
+class Tally:
+    """Running totals, so that a summary never has to read the ledger back."""
+
+    length: int = 0
+    checksum: int = 0
+    outcomes: dict[str, int] = dataclasses.field(default_factory=dict)
+    applied_by_worker: dict[int, int] = dataclasses.field(default_factory=dict)
+    total_delay: int = 0
+    max_delay: int = 0
+
+
+class Ledger:
+    """Rows gather in one flat list and are formatted in bulk, which keeps a row's cost near a microsecond."""
+
+    def __init__(self, path: Path, with_blocks: bool, tally: Tally | None = None) -> None:
+        self.tally = tally or Tally()
+        self.recent = (float("nan"), 0.0)  # the mean loss and delay of the last rows written
+        self._log = Log(path, self.tally.length)
+        self._with_blocks = with_blocks
+        self._width = len(FORMATS) + with_blocks
+        self._cells: list[Any] = []
+        self._outcomes, self._by_worker = Counter(self.tally.outcomes), Counter(self.tally.applied_by_worker)
+        self.tally.outcomes, self.tally.applied_by_worker = self._outcomes, self._by_worker
+        if not self.tally.length:
+            self._log.write((",".join([*FORMATS, *[BLOCKS] * with_blocks]) + "\n").encode())
+            self.tally.length = self._log.length
+
+    def append(self, job: Job, version: int, outcome: str, now: float) -> None:
+        cells = self._cells
+        cells += (
+            job.number, job.worker, job.read_version, version, version - job.read_version, outcome,
+            now, job.started, job.arrived, job.samples, job.loss,
+        )  # fmt: skip
+        if self._with_blocks:
+            cells.append(" ".join(map(str, job.block_versions or ())))
+        if len(cells) >= _ROWS_AT_ONCE * self._width:
+            self.flush()
+
+    def flush(self) -> None:
+        cells, self._cells, width, tally = self._cells, [], self._width, self.tally
+        if not cells:
+            return
+        data = _format(cells, self._with_blocks)
+        self._log.write(data)
+        tally.length, tally.checksum = self._log.length, zlib.crc32(data, tally.checksum)
+        workers, delays, outcomes, losses = (cells[column::width] for column in (1, 4, 5, 10))
+        if outcomes.count(APPLIED) < len(outcomes):
+            applied = [outcome == APPLIED for outcome in outcomes]
+            workers, delays, losses = (list(compress(column, applied)) for column in (workers, delays, losses))
+        self._outcomes.update(outcomes)
+        self._by_worker.update(workers)
+        if delays:
+            tally.total_delay += sum(delays)
+            tally.max_delay = max(tally.max_delay, max(delays))
+            self.recent = (sum(losses) / len(losses), sum(delays) / len(delays))
+
+    def sync(self) -> None:
+        self.flush()
+        self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()
+
+
+def _format(cells: list[Any], with_blocks: bool) -> bytes:
+    row = ",".join([*FORMATS.values(), *["%s"] * with_blocks]) + "\n"
+    return (row * (len(cells) // (len(FORMATS) + with_blocks)) % tuple(cells)).replace("nan", "").encode()
+
+
+def read_ledger(path: Path, whole: bool = True) -> "pd.DataFrame":
+    """Unless the run ended `whole`, its last line may be cut short, and is then left out."""
+    import pandas as pd
+
+    types = {name: {"%d": "int64", "%s": "str"}.get(form, "float64") for name, form in FORMATS.items()}
+    with reading(path):
+        source = path if whole else io.BytesIO((data := path.read_bytes())[: data.rfind(b"\n") + 1])
+        table = pd.read_csv(source, dtype=types | {BLOCKS: "str"}, index_col=False)
+    if missing := [name for name in FORMATS if name not in table]:
+        raise InputError(f"{path} has no column {missing[0]!r}; a ledger has {', '.join(FORMATS)}")
+    return table
+
+
+def checksum(table: "pd.DataFrame") -> int:
+    """Of the rows as psgd writes them, so that other line ends or quoting do not count as a change."""
+    with_blocks, total = BLOCKS in table, 0
+    names = [*FORMATS, *[BLOCKS] * with_blocks]
+    for start in range(0, len(table), 1 << 16):
+        part = table.iloc[start : start + (1 << 16)]
+        cells: list[Any] = [None] * (len(part) * len(names))
+        for place, name in enumerate(names):
+            cells[place :: len(names)] = part[name].tolist()
+        total = zlib.crc32(_format(cells, with_blocks), total)
+    return total

@@ -1,0 +1,87 @@
+"""The files that grow during a run. A resume cuts each back to what its checkpoint had seen."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from psgd.errors import InputError
+from psgd.runs.files import reading, replacing
+
+
+class Log:
+    def __init__(self, path: Path, length: int = 0) -> None:
+        self.path, self.length = path, length
+        self._file = open(path, "ab")  # noqa: SIM115
+        if self._file.tell() < length:
+            self._file.close()
+            raise InputError(f"{path} is shorter than when the checkpoint was taken, so the run cannot resume")
+        self._file.truncate(length)
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._file.flush()
+        self.length += len(data)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        # Not flushed again: what a full disk refused is still in the buffer.
+        self._file.raw.close()
+
+
+class MetricsLog:
+    """The first evaluation sets the columns. A figure that appears later widens the file."""
+
+    def __init__(self, path: Path, rows_kept: int = 0) -> None:
+        kept = self._read(path)[:rows_kept] if rows_kept else []
+        self._path, self.rows = path, len(kept)
+        self.last = {name: float(text) for name, text in kept[-1].items() if text} if kept else {}
+        self._rewrite(kept)
+
+    def append(self, row: Mapping[str, float]) -> None:
+        if row.keys() <= set(self._columns):
+            self._log.write(self._format([row]))
+        else:
+            self._log.close()
+            self._rewrite([*self._read(self._path), row])
+        self.rows += 1
+        self.last = dict(row)
+
+    def sync(self) -> None:
+        self._log.sync()
+
+    def close(self) -> None:
+        self._log.close()
+
+    @staticmethod
+    def _read(path: Path) -> list[dict[str, str]]:
+        with reading(path), path.open(newline="", encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    def _rewrite(self, rows: list[Any]) -> None:
+        self._columns = list(
+            dict.fromkeys(["version", "epoch", "seconds", "lr", "loss", *(n for r in rows for n in r)])
+        )
+        content = self._format([{name: name for name in self._columns}, *rows])
+        with replacing(self._path) as partial:
+            partial.write_bytes(content)
+        self._log = Log(self._path, len(content))
+
+    def _format(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue().encode()
+
+
+def json_lines(entries: Iterable[Mapping[str, Any]]) -> bytes:
+    return "".join(json.dumps(entry, default=repr) + "\n" for entry in entries).encode()
+
+
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    with reading(path), path.open("rb") as file:
+        yield from (json.loads(line) for line in file if line.strip())

@@ -1,0 +1,68 @@
+"""A run, as users read it."""
+
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from psgd.runs.files import read_json, read_weights, reading
+from psgd.runs.folder import RunFolder
+from psgd.runs.ledger import read_ledger
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RUNNING = "running"
+
+
+class Run:
+    """`config` and `summary` are dicts. The tables and the weights are read from the folder on first use."""
+
+    def __init__(
+        self, folder: RunFolder, config: dict[str, Any], summary: dict[str, Any], is_main: bool = True
+    ) -> None:
+        self.folder, self.config, self.summary, self.is_main = folder, config, summary, is_main
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]
+
+    @functools.cached_property
+    def ledger(self) -> "pd.DataFrame":
+        return read_ledger(self.folder.ledger, whole=self.status not in (RUNNING, "failed"))
+
+    @functools.cached_property
+    def metrics(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        with reading(self.folder.metrics):
+            return pd.read_csv(self.folder.metrics, float_precision="round_trip")
+
+    @functools.cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The last iterate by name. A NumPy problem's is `weights["x"]`."""
+        return read_weights(self.folder.model)
+
+    @functools.cached_property
+    def initial_weights(self) -> dict[str, np.ndarray]:
+        return read_weights(self.folder.initial)
+
+    def job_seconds(self) -> list[list[float]]:
+        """How long each applied job took, for each worker that had one."""
+        applied = self.ledger[self.ledger.outcome == "applied"]
+        return [seconds.tolist() for _, seconds in (applied.arrived - applied.started).groupby(applied.worker)]
+
+    def __repr__(self) -> str:
+        return f"<psgd.Run {self.status}, {self.summary.get('updates', 0)} updates, in {self.path}>"
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run folder, whether its run has ended or not."""
+    folder = RunFolder(path)
+    return Run(folder, folder.read_config(), read_json(folder.summary))

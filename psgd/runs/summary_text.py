@@ -1,0 +1,27 @@
+"""The few lines that close a run."""
+
+from psgd.runs.run import Run
+
+
+def summary_text(run: Run) -> str:
+    summary, options = run.summary, run.config["options"]
+    clock = "virtual s" if options["simulate"] else "s"
+    rate = summary["gradients_per_second"]
+    fates = [f"{summary[f'gradients_{fate}']:,} {fate}" for fate in ("applied", "dropped", "lost")]
+    bound = "no bound" if options["max_delay"] is None else f"bound {options['max_delay']}"
+    names = list(summary)
+    figures = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
+    lines = [
+        f"{run.status}: {summary['updates']:,} updates, {summary['epochs']:.3g} epochs, in "
+        f"{summary['train_seconds']:.2f} {clock} on {options['workers']} worker{'s' * (options['workers'] > 1)}",
+        f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
+        + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),
+        f"delay: mean {summary['mean_delay']:.2f}, max {summary['max_delay_seen']} ({bound})",
+        ", ".join(figures),
+        f"saved in {run.path}",
+    ]
+    return "\n  ".join(filter(None, lines))
+
+
+def _short(figure: float | None) -> str:
+    return "not finite" if figure is None else f"{figure:.4g}"

@@ -1,0 +1,121 @@
+"""Writing a run folder, from its claim to its summary."""
+
+import dataclasses
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+
+from psgd.core.job import APPLIED, DROPPED, LOST
+from psgd.runs import files
+from psgd.runs.folder import FORMAT_VERSION, RunFolder
+from psgd.runs.ledger import Ledger, Tally
+from psgd.runs.logs import Log, MetricsLog, json_lines
+from psgd.runs.run import RUNNING
+
+
+class RunWriter:
+    """Claims the folder. On a resume, `saved` is the state that `checkpoint` was last given, if any."""
+
+    def __init__(self, folder: RunFolder, resume: bool) -> None:
+        self.folder = folder
+        self._open = ExitStack()
+        folder.claim(resume)
+        self._open.callback(folder.release)
+        self.earlier_config = folder.read_config() if folder.holds_run else None
+        self._checkpoint = files.read_tree(folder.checkpoint) if folder.checkpoint.exists() else {}
+        self.saved = self._checkpoint.pop("state", None)
+        self._optimizer_log: Log | None = None
+
+    def begin(self, config: dict[str, Any], version: int, initial: Mapping[str, np.ndarray], with_blocks: bool) -> None:
+        """Start the logs, or cut them back to the checkpoint, which is at `version`."""
+        folder, kept = self.folder, self._checkpoint
+        if not self.earlier_config:
+            files.write_weights(folder.initial, initial)
+        self.ledger = Ledger(folder.ledger, with_blocks, Tally(**kept.get("tally", {})))
+        self._open.callback(self.ledger.close)
+        files.write_json(folder.summary, {"status": RUNNING})
+        self.metrics = MetricsLog(folder.metrics, kept.get("metrics_rows", 0))
+        self._open.callback(self.metrics.close)
+        if kept.get("optimizer_length"):
+            self._open_optimizer_log(kept["optimizer_length"])
+        self.config = {
+            "format_version": FORMAT_VERSION,
+            **config,
+            "earlier_stages": self._stages_until(version),
+        }
+        files.write_json(folder.config, self.config, durable=bool(self.earlier_config))
+
+    def log_optimizer(self, entries: list[dict[str, Any]]) -> None:
+        """Write the entries, and empty the list."""
+        if entries:
+            (self._optimizer_log or self._open_optimizer_log(0)).write(json_lines(entries))
+            entries.clear()
+
+    def checkpoint(self, state: dict[str, Any]) -> None:
+        """The logs reach the disk first, so a checkpoint never refers to rows that are not there."""
+        for log in (self.ledger, self.metrics, self._optimizer_log):
+            if log:
+                log.sync()
+        tally = {field.name: getattr(self.ledger.tally, field.name) for field in dataclasses.fields(Tally)}
+        lengths = {
+            "metrics_rows": self.metrics.rows,
+            "optimizer_length": getattr(self._optimizer_log, "length", 0),
+        }
+        files.write_tree(self.folder.checkpoint, {"state": state, "tally": tally} | lengths, durable=True)
+
+    def summarise(self, status: str, reason: str, progress: dict[str, Any], waited: list[float]) -> dict[str, Any]:
+        tally, seconds = self.ledger.tally, progress["train_seconds"]
+        applied = tally.outcomes.get(APPLIED, 0)
+        figures = {k: v for k, v in self.metrics.last.items() if k not in ("version", "epoch", "seconds", "lr")}
+        counts = [tally.applied_by_worker.get(worker, 0) for worker in range(len(waited))]
+        summary = {
+            "status": status,
+            **({"reason": reason} if reason else {}),
+            **progress,
+            "gradients_applied": applied,
+            "gradients_dropped": tally.outcomes.get(DROPPED, 0),
+            "gradients_lost": tally.outcomes.get(LOST, 0),
+            "gradients_per_second": applied / seconds if seconds else None,
+            "max_delay_seen": tally.max_delay,
+            "mean_delay": tally.total_delay / max(1, applied),
+            "ledger_checksum": tally.checksum,
+            "workers": [
+                {
+                    "worker": worker,
+                    "gradients": count,
+                    "share": count / max(1, applied),
+                    "waiting_seconds": waiting,
+                }
+                for worker, (count, waiting) in enumerate(zip(counts, waited, strict=True))
+            ],
+        }
+        files.write_json(self.folder.summary, summary | {k: v for k, v in figures.items() if k not in summary})
+        return files.read_json(self.folder.summary)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _open_optimizer_log(self, length: int) -> Log:
+        self._optimizer_log = Log(self.folder.optimizer_log, length)
+        self._open.callback(self._optimizer_log.close)
+        return self._optimizer_log
+
+    def _stages_until(self, version: int) -> list[dict[str, Any]]:
+        """What a replay needs of the options and ranks that the run had before each resume."""
+        earlier = self.earlier_config
+        if not earlier:
+            return []
+        stages = [stage for stage in earlier["earlier_stages"] if stage["until_version"] <= version]
+        if version > (stages[-1]["until_version"] if stages else 0):
+            stages.append({"until_version": version} | {key: earlier[key] for key in ("options", "libraries", "ranks")})
+        return stages
+
+
+def mark_ended(path: str, status: str, reason: str) -> None:
+    """For a run whose server died before it could say so itself."""
+    summary = RunFolder(path).summary
+    with suppress(OSError):
+        if files.read_json(summary)["status"] == RUNNING:
+            files.write_json(summary, {"status": status, "reason": reason})

@@ -1,0 +1,35 @@
+"""Files and pipes without a name, which therefore cannot be left behind, however a process dies.
+
+On Linux, another process of the same user on the same host opens one through /proc.
+"""
+
+import os
+import tempfile
+from typing import NamedTuple
+
+
+def anonymous_file() -> int:
+    """In memory where that is possible. It does not count against the size of /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("psgd")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Handle(NamedTuple):
+    path: str
+    identity: tuple[int, int]
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Handle":
+        return cls(f"/proc/{os.getpid()}/fd/{descriptor}", _identity(os.fstat(descriptor)))
+
+    def open(self, flags: int) -> int:
+        """Raises OSError where the owner is out of reach, as from another container."""
+        if _identity(os.stat(self.path)) != self.identity:
+            raise FileNotFoundError(self.path)
+        return os.open(self.path, flags)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

@@ -1,0 +1,52 @@
+"""Computing jobs in the server's own process, as the simulator and replay do.
+
+A job holds on to snapshots of the versions that it read, and is computed only when its result is needed.
+So memory follows the versions that are still being read, and a dropped job costs nothing.
+"""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from psgd.core.job import Job
+from psgd.core.layout import Vector
+from psgd.core.server import Server
+from psgd.runtimes.plan import Plan
+
+
+class LocalWorker:
+    def __init__(self, plan: Plan, server: Server) -> None:
+        self.server, self.worker = server, plan.worker()
+        self.device = plan.objective.place(0)
+        self._read, self._result = Vector(plan.layout), Vector(plan.layout)
+        self._vectors = self._result, self._read
+        itemsize = plan.layout.dtype.itemsize
+        self._later_blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in plan.blocks[1:]]
+        self._snapshot, self._snapshot_version = server.x.raw, -1
+
+    def working(self) -> AbstractContextManager[None]:
+        return self.worker.working(self._read, self._result)
+
+    def snapshot(self) -> np.ndarray:
+        """The current version's bytes, copied once however many jobs read them."""
+        if self._snapshot_version != self.server.version:
+            self._snapshot, self._snapshot_version = self.server.x.raw.copy(), self.server.version
+        return self._snapshot
+
+    def fetch(self, job: Job) -> tuple[Vector, Vector]:
+        """`job.snapshots` is one snapshot, or one for each block of an inconsistent read."""
+        read = self._read.raw
+        if job.block_versions is None:
+            read[:] = job.snapshots
+        else:
+            read[:] = first = job.snapshots[0]  # the buffers come with the first block
+            for part, snapshot in zip(self._later_blocks, job.snapshots[1:], strict=True):
+                if snapshot is not first:
+                    read[part] = snapshot[part]
+        job.snapshots = None
+        job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker, 0.0)
+        return self._vectors
+
+    def figures(self) -> dict[str, float]:
+        self._read.raw[:] = self.server.x.raw
+        return self.worker.evaluate()

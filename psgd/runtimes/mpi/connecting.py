@@ -1,0 +1,53 @@
+"""Choosing each worker's transport: shared memory where it can attach, and messages elsewhere."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from psgd.errors import InputError
+from psgd.runtimes.mpi import shared_memory
+from psgd.runtimes.mpi.messages import MessageServer, MessageWorker
+from psgd.runtimes.mpi.mixed import MixedServer
+from psgd.runtimes.mpi.roll_call import Whereabouts, neighbours
+from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, SharedMemoryWorker
+from psgd.runtimes.mpi.world import World
+from psgd.runtimes.plan import Plan
+
+
+def connect(world: World, places: Sequence[Whereabouts], plan: Plan, cleanup: ExitStack) -> Any:
+    """This rank's end: a `ServerEnd` on rank 0, and a `WorkerEnd` on the others."""
+    hogwild, narrow, worker = (
+        plan.options.algorithm == "hogwild",
+        plan.options.wire == "bfloat16",
+        world.rank - 1,
+    )
+    near: Any = None
+
+    def invite() -> Invitation | None:
+        nonlocal near
+        local = [rank - 1 for rank in neighbours(places, 0)[1:]]
+        if world.rank == 0 and local and plan.options.transport == "auto" and shared_memory.SUPPORTED:
+            with suppress(OSError):
+                near = SharedMemoryServer(plan.layout, local, hogwild)
+                cleanup.callback(near.close)
+        return near and near.invitation
+
+    def attach() -> bool:
+        nonlocal near
+        if world.rank and invitation and worker in invitation.orders:
+            with suppress(OSError):
+                near = SharedMemoryWorker(invitation, plan.layout, worker)
+                cleanup.callback(near.close)
+        if world.rank and hogwild and not near:
+            raise InputError("hogwild needs every worker to share the server's memory, on one Linux host")
+        return near is not None
+
+    invitation = world.together(invite)[0]
+    distant = [rank - 1 for rank, attached in enumerate(world.together(attach)) if rank and not attached]
+    if world.rank:
+        return near or MessageWorker(world.comm, plan.layout, worker, narrow)
+    if not distant:
+        return near
+    far = MessageServer(world.comm, plan.layout, distant, narrow)
+    cleanup.callback(far.close)
+    return far if len(distant) == world.size - 1 else MixedServer(near, far)

@@ -1,0 +1,92 @@
+"""The program of the ranks that psgd starts itself: `python -m psgd.runtimes.mpi.own_rank SOCKET`.
+
+A data set's subprocesses may import this module again, so its top level must not start MPI.
+"""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from multiprocessing.connection import Client, Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+from psgd.core.coordinator import INTERRUPTED
+from psgd.runtimes import parcel
+from psgd.runtimes.launch_environment import launched_rank
+from psgd.runtimes.outcome import failure
+from psgd.runtimes.watcher import Progress, Watcher
+
+_SECONDS_AS_ORPHAN = 6  # for rank 0 to save the weights
+
+
+class Relay(Watcher):
+    """Passes everything on to the parent, whose terminal and callback are the user's, and hears its requests."""
+
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def opened(self, path: str) -> None:
+        self._tell("opened", path)
+
+    def notice(self, text: str) -> None:
+        self._tell("notice", text)
+
+    def progress(self, progress: Progress) -> None:
+        self._tell("progress", progress)
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        self._tell("evaluated", row)
+
+    def ended(self, outcome: Any) -> None:
+        self._tell("ended", outcome)
+
+    def last_words(self, outcome: Any) -> None:
+        self._tell("ended", outcome)
+
+    def _tell(self, *event: Any) -> None:
+        try:
+            self._parent.send(event)
+        except OSError:
+            self.request = INTERRUPTED
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self.request = self._parent.recv()
+        except (EOFError, OSError):  # the parent is dead
+            self.request = INTERRUPTED
+            time.sleep(_SECONDS_AS_ORPHAN)
+            os._exit(1)
+
+
+def main(address: str) -> None:
+    try:
+        parent = Client(address)
+        parent.send((launched_rank(), os.getpid()))
+        sys.path[:], sys.argv[:], name = parent.recv()
+        content = recv_handle(parent)
+        for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
+            os.dup2(handle := recv_handle(parent), stream.fileno())
+            os.close(handle)
+    except (EOFError, OSError):  # the parent is dead, and could not tidy up
+        shutil.rmtree(os.path.dirname(address), ignore_errors=True)
+        raise SystemExit(1) from None
+    relay = Relay(parent)
+    try:
+        from psgd.runtimes.mpi.session import Session
+
+        session = Session(relay)
+        _, problem, given = parcel.unpack(content)
+    except Exception as error:
+        relay.ended(failure(error, launched_rank()))
+        os._exit(1)
+    outcome = session.run(problem, given, name, return_weights=False)
+    if session.is_main:  # the parent heeds the first, and has one already if the run got under way
+        relay.ended(outcome._replace(optimizer_state=None))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,121 @@
+"""One run on one rank, from the first handshake to the weights that every rank returns."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from psgd.config import PROBLEM_OPTIONS, check
+from psgd.core.coordinator import FAILED, FINISHED, STOPPED, Coordinator
+from psgd.core.objective import Weights
+from psgd.runtimes import provenance, resuming
+from psgd.runtimes.mpi import roll_call, worker_loop
+from psgd.runtimes.mpi.connecting import connect
+from psgd.runtimes.mpi.process import PROCESS
+from psgd.runtimes.mpi.server_loop import serve
+from psgd.runtimes.mpi.world import Ended, World
+from psgd.runtimes.outcome import Outcome, weights_to_keep
+from psgd.runtimes.plan import Plan, make_plan
+from psgd.runtimes.recorder import describe
+from psgd.runtimes.simulated import simulate
+from psgd.runtimes.threads import Threads
+from psgd.runtimes.watcher import Watcher
+
+Value = TypeVar("Value")
+
+
+class Session:
+    """Every rank takes the same steps. Rank 0's options, data and first weights hold for all."""
+
+    plan: Plan  # once the run has got that far
+
+    def __init__(self, watcher: Watcher) -> None:
+        PROCESS.join()
+        self._watcher = watcher
+        self.is_main = PROCESS.rank == 0
+        self.weights: Weights | None = None
+
+    def run(self, problem: Any, given: Mapping[str, Any], name: str | None, return_weights: bool) -> Outcome:
+        if PROCESS.absent:
+            return Outcome(FAILED, f"rank {min(PROCESS.absent)} was lost in an earlier run of this job")
+        self._world = World(self._watcher)
+        try:
+            config = self._agree(problem, given, name)
+            outcome = self._on_main(lambda: resuming.take_up(self.plan, config)) or self._train(config)
+            if return_weights:
+                self.weights = self._world.broadcast(weights_to_keep(outcome) if self.is_main else None)
+        except Ended as ended:
+            outcome = ended.outcome
+        self._world.close()
+        PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
+        return outcome
+
+    def _on_main(self, step: Callable[[], Value]) -> Value:
+        return self._world.together(lambda: [step()] if self.is_main else [])[0][0]
+
+    def _agree(self, problem: Any, given: Mapping[str, Any], name: str | None) -> dict[str, Any]:
+        """Make each rank's plan, and return the run's description."""
+        world, settled = self._world, {}
+        self._places = world.together(roll_call.Whereabouts.here)
+
+        def settle_options() -> dict[str, Any]:
+            settled.update(resuming.with_saved_options(check(given)))
+            if not (settled.get("simulate") or settled.get("algorithm") == "smg"):
+                if int(given.get("workers") or world.size - 1) != world.size - 1:
+                    self._watcher.notice(f"using the launcher's {world.size - 1} workers, not {given['workers']}")
+                settled["workers"] = world.size - 1
+            return {key: settled[key] for key in ("seed", *PROBLEM_OPTIONS) if key in settled}
+
+        def lead() -> tuple[Any, dict[str, Any]]:
+            self.plan = make_plan(problem, name, settled)
+            return self.plan.options.for_workers(), describe(self.plan)
+
+        def follow() -> None:
+            if not self.is_main:
+                self.plan = Plan(problem, name, options)
+                roll_call.check_against_rank_0(config, self.plan)
+
+        problem_options = self._on_main(settle_options)
+        if name is None or isinstance(problem, str):  # otherwise psgd's launcher has built it from its name
+            problem = roll_call.load_everywhere(world, self._places, problem, problem_options)
+        options, config = self._on_main(lead)
+        world.together(follow)
+        return config
+
+    def _train(self, config: dict[str, Any]) -> Outcome:
+        world, plan = self._world, self.plan
+        with ExitStack() as cleanup:
+            if plan.options.in_process:
+                cleanup.enter_context(self._watcher.catching_signals())
+                return self._on_main(lambda: simulate(plan, config, self._watcher))
+            link = connect(world, self._places, plan, cleanup)
+            roll_call.share_weights(world, plan)
+            cleanup.enter_context(self._watcher.catching_signals())
+            ranks = world.together(lambda: self._get_ready(link, cleanup))
+            if self.is_main:
+                outcome = serve(world, link, plan, self._coordinator, config | {"ranks": ranks}, self._watcher)
+                world.broadcast((outcome._replace(optimizer_state=None), PROCESS.absent))
+                return outcome
+            times = plan.worker_times(world.rank)
+            worker_loop.work(world, link, self._worker, times and times(world.rank - 1))
+            outcome, PROCESS.absent = world.receive(0)
+            return outcome
+
+    def _get_ready(self, link: Any, cleanup: ExitStack) -> dict[str, Any]:
+        """Build this rank's role, and describe the rank for config.json."""
+        plan, rank, details = self.plan, self._world.rank, {}
+        hogwild = plan.options.algorithm == "hogwild"
+        if self.is_main:
+            self._coordinator: Coordinator = plan.coordinator(
+                plan.initial_vector(link.region.iterate if hogwild else None)
+            )
+        else:
+            workers_here = [other for other in roll_call.neighbours(self._places, rank) if other]
+            details = {"device": plan.objective.place(workers_here.index(rank)), "transport": link.name}
+            self._worker = plan.worker()
+            cleanup.enter_context(self._worker.working(link.read, link.result))
+            if hogwild:
+                worker_loop.prepare_hogwild(link, self._worker)
+        threads = cleanup.enter_context(Threads().restored())  # last, when every library is loaded
+        count = roll_call.thread_count(self._places, rank, plan.options.threads)
+        threads.use(count)
+        return provenance.describe_rank(rank, count, threads, **details)

@@ -1,0 +1,140 @@
+"""The transport for workers on the server's host.
+
+Each worker has a read and a result of its own in one mapped file. Orders and replies go through pipes, so a
+waiting rank sleeps until the kernel wakes it. Nothing is locked, and so a dead worker blocks nobody.
+"""
+
+import mmap
+import os
+import select
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psgd.core.layout import ALIGNMENT, Layout, Vector
+from psgd.runtimes.anonymous_file import Handle, anonymous_file
+from psgd.runtimes.mpi.protocol import ORDER, REPLY, WRITE, Reply
+
+SUPPORTED = hasattr(os, "memfd_create")
+
+
+class Invitation(NamedTuple):
+    """What a worker needs to attach."""
+
+    memory: Handle
+    replies: Handle
+    orders: dict[int, Handle]  # by worker
+    with_iterate: bool
+
+
+class Region:
+    """The mapped file: a cache line, a read and a result for each worker, and under hogwild the iterate."""
+
+    def __init__(self, descriptor: int, layout: Layout, workers: Sequence[int], with_iterate: bool) -> None:
+        raw = np.frombuffer(mmap.mmap(descriptor, self.nbytes(layout, len(workers), with_iterate)), np.uint8)
+        lines, vectors = (
+            raw[: ALIGNMENT * len(workers)],
+            raw[ALIGNMENT * len(workers) :].reshape(-1, layout.nbytes),
+        )
+        # The number of hogwild writes that each worker has completed.
+        self.writes = dict(zip(workers, map(memoryview, lines.view(np.int64).reshape(len(workers), -1)), strict=True))
+        self.reads = {worker: Vector(layout, vectors[2 * place]) for place, worker in enumerate(workers)}
+        self.results = {worker: Vector(layout, vectors[2 * place + 1]) for place, worker in enumerate(workers)}
+        self.iterate = vectors[-1] if with_iterate else None
+
+    @staticmethod
+    def nbytes(layout: Layout, workers: int, with_iterate: bool) -> int:
+        return ALIGNMENT * workers + (2 * workers + with_iterate) * layout.nbytes
+
+
+class SharedMemoryServer:
+    """Raises OSError if the host has no room."""
+
+    def __init__(self, layout: Layout, workers: Sequence[int], with_iterate: bool) -> None:
+        with ExitStack() as opened:
+
+            def kept(*descriptors: int) -> tuple[int, ...]:
+                for descriptor in descriptors:
+                    opened.callback(os.close, descriptor)
+                return descriptors
+
+            (memory,) = kept(anonymous_file())
+            # Reserved now, since a page that cannot be had later is a SIGBUS.
+            os.posix_fallocate(memory, 0, Region.nbytes(layout, len(workers), with_iterate))
+            self.region = Region(memory, layout, workers, with_iterate)
+            self._replies, replies_in = kept(*os.pipe())
+            pipes = {worker: kept(*os.pipe()) for worker in workers}
+            self._opened = opened.pop_all()
+        self.reads, self.results = self.region.reads, self.region.results
+        self._orders = {worker: pipe[1] for worker, pipe in pipes.items()}
+        self._grants: dict[int, bytes] = {}
+        handles = {worker: Handle.of(pipe[0]) for worker, pipe in pipes.items()}
+        self.invitation = Invitation(Handle.of(memory), Handle.of(replies_in), handles, with_iterate)
+        self._poller = select.poll()
+        self._poller.register(self._replies, select.POLLIN)
+
+    def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None:
+        order = ORDER.pack(kind, number, turn, lr)
+        os.write(self._orders[worker], self._grants.pop(worker, b"") + order if self._grants else order)
+
+    def grant(self, worker: int, lr: float) -> None:
+        """Let a hogwild worker write. The grant rides with the worker's next order, which saves a wake-up."""
+        self._grants[worker] = ORDER.pack(WRITE, False, 0, lr)
+
+    def send_grants(self) -> None:
+        """Grants that found no order to ride with go alone, and are answered."""
+        while self._grants:
+            worker, grant = self._grants.popitem()
+            self.send(worker, WRITE, True, 0, ORDER.unpack(grant)[-1])
+
+    def receive(self, timeout: float) -> Iterable[Reply]:
+        if not self._poller.poll(timeout * 1000):
+            return ()
+        return REPLY.iter_unpack(os.read(self._replies, 15 * REPLY.size))  # small enough for Python's fast allocator
+
+    def nap(self, seconds: float) -> None:
+        """Sleep until a reply comes, with a finer clock than `receive` has."""
+        select.select([self._replies], [], [], seconds)
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+class SharedMemoryWorker:
+    """Raises OSError if the server's files are out of reach."""
+
+    name = "shared memory"
+
+    def __init__(self, invitation: Invitation, layout: Layout, worker: int) -> None:
+        self._worker = worker
+        with ExitStack() as opened:
+            memory, self._replies, self._orders = (
+                opened.enter_context(open(handle.open(flags), "rb", 0)).fileno()
+                for handle, flags in (
+                    (invitation.memory, os.O_RDWR),
+                    (invitation.replies, os.O_WRONLY),
+                    (invitation.orders[worker], os.O_RDONLY),
+                )
+            )
+            region = Region(memory, layout, list(invitation.orders), invitation.with_iterate)
+            self._opened = opened.pop_all()
+        self.read, self.result, self.writes = (
+            region.reads[worker],
+            region.results[worker],
+            region.writes[worker],
+        )
+        self.iterate = None if region.iterate is None else Vector(layout, region.iterate)
+
+    def receive(self) -> tuple[Any, ...]:
+        order = os.read(self._orders, ORDER.size)
+        if not order:
+            raise SystemExit(1)  # the server is dead, which its launcher reports
+        return ORDER.unpack(order)
+
+    def reply(self, kind: int, samples: int, loss: float) -> None:
+        os.write(self._replies, REPLY.pack(self._worker, kind, samples, loss))
+
+    def close(self) -> None:
+        self._opened.close()

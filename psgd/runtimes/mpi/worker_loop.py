@@ -1,0 +1,78 @@
+"""A worker's life during a run: take an order, answer it."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from psgd.core.blas import add_scaled, axpy_for
+from psgd.core.worker import Worker
+from psgd.runtimes.mpi.patience import wait_for
+from psgd.runtimes.mpi.protocol import (
+    COMPUTE,
+    EVALUATE,
+    FAILURE,
+    FIGURES,
+    RESULT,
+    STOP,
+    WRITE,
+    WRITTEN,
+    WorkerEnd,
+)
+from psgd.runtimes.mpi.shared_memory import SharedMemoryWorker
+from psgd.runtimes.mpi.world import World
+from psgd.runtimes.outcome import failure
+
+
+def work(world: World, link: WorkerEnd, worker: Worker, job_seconds: Iterator[float] | None) -> None:
+    index = world.rank - 1
+    while True:
+        kind, number, turn, lr = link.receive()
+        try:
+            if kind == COMPUTE:
+                finish = job_seconds and time.monotonic() + next(job_seconds)
+                samples, loss = worker.compute(number, turn, index, lr)
+                if finish:
+                    time.sleep(max(0.0, finish - time.monotonic()))
+                link.reply(RESULT, samples, loss)
+            elif kind == WRITE:
+                assert isinstance(link, SharedMemoryWorker)
+                _write(link, lr, answer=number)
+            elif kind == EVALUATE:
+                _reply_with(world, link, FIGURES, _evaluate(link, worker))
+            elif kind == STOP:
+                return
+        except BaseException as error:
+            _reply_with(world, link, FAILURE, failure(error, world.rank))
+
+
+def prepare_hogwild(link: SharedMemoryWorker, worker: Worker) -> None:
+    """Compute straight from the shared iterate."""
+    assert link.iterate is not None
+    worker.bind(link.iterate, link.result)
+    axpy_for(link.iterate.layout.dtype)
+
+
+def _write(link: SharedMemoryWorker, lr: float, answer: bool) -> None:
+    assert link.iterate is not None
+    add_scaled(link.iterate.values, -lr, link.result.values)
+    link.writes[0] += 1
+    if answer:
+        link.reply(WRITTEN, 0, 0.0)
+
+
+def _evaluate(link: WorkerEnd, worker: Worker) -> dict[str, float]:
+    live = worker.read
+    if live is link.read:
+        return worker.evaluate()
+    # Under hogwild, the snapshot is taken here, after this worker's own write.
+    link.read.raw[:] = live.raw
+    worker.bind(link.read, link.result)
+    figures = worker.evaluate()
+    worker.bind(live, link.result)
+    return figures
+
+
+def _reply_with(world: World, link: WorkerEnd, kind: int, value: Any) -> None:
+    sent = world.post(0, value)
+    link.reply(kind, 0, 0.0)
+    wait_for(sent)

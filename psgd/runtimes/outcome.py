@@ -1,0 +1,41 @@
+"""How a run ended, in a form that can travel between processes."""
+
+import traceback
+from typing import Any, NamedTuple
+
+from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
+from psgd.core.objective import Weights
+from psgd.errors import InputError
+from psgd.runs.files import read_weights
+from psgd.runs.folder import RunFolder
+from psgd.runtimes import provenance
+
+REFUSED = "refused"  # bad input; a run folder, if there is one, calls it failed
+
+
+class Outcome(NamedTuple):
+    status: str
+    reason: str = ""
+    path: str | None = None
+    config: dict[str, Any] | None = None
+    summary: dict[str, Any] | None = None
+    optimizer_state: Any = None  # for an optimizer that the user built
+
+
+def failure(error: BaseException, rank: int) -> Outcome:
+    if isinstance(error, InputError):
+        return Outcome(REFUSED, f"{error} (rank {rank} on {provenance.host_name()})" if rank else str(error))
+    if isinstance(error, KeyboardInterrupt):
+        return Outcome(INTERRUPTED)
+    return Outcome(
+        FAILED,
+        f"rank {rank} on {provenance.host_name()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}",
+    )
+
+
+def weights_to_keep(outcome: Outcome) -> Weights | None:
+    """What the user's model should hold afterwards. After a bad run that is the weights that it began with."""
+    if outcome.path is None:
+        return None
+    folder = RunFolder(outcome.path)
+    return read_weights(folder.initial if outcome.status in (DIVERGED, FAILED, REFUSED) else folder.model)

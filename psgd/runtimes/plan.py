@@ -1,0 +1,177 @@
+"""From a problem and its options to the core's parts. Every runtime builds them here."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from psgd.config import Options, resolve
+from psgd.core import partial_write
+from psgd.core.coordinator import Coordinator
+from psgd.core.delay_rules import RULES
+from psgd.core.layout import Vector
+from psgd.core.limits import Budget, Interval
+from psgd.core.objective import Objective
+from psgd.core.partition import partition
+from psgd.core.problem import NumpyObjective
+from psgd.core.randomness import Purpose, Streams
+from psgd.core.rule import Rule, overrides
+from psgd.core.sampling import Sampler, evaluation_rows
+from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
+from psgd.core.server import Server
+from psgd.core.step_sizes import schedule
+from psgd.core.worker import Worker
+from psgd.core.worker_times import WorkerTimes, recorded_times, worker_times
+from psgd.errors import InputError, unknown
+from psgd.parsing import parse_span
+from psgd.problems.loading import absolute, find, is_torch_problem
+from psgd.runs.run import load_run
+
+
+def make_plan(problem: Any, name: str | None, given: Mapping[str, Any]) -> "Plan":
+    """Whatever is wrong with the options or the problem is raised here, before anything starts."""
+    plan = Plan(problem, name, resolve(given, getattr(problem, "defaults", None)))
+    plan.worker_times(0)
+    return plan
+
+
+class Plan:
+    def __init__(self, problem: Any, name: str | None, options: Options) -> None:
+        self.problem, self.name = problem, name and absolute(name)
+        if isinstance(options.rule, str):
+            options = dataclasses.replace(options, rule=absolute(options.rule))
+        self.objective, self.options = _objective_for(problem, options)
+        options, samples = self.options, self.objective.samples
+        if samples < 1:
+            raise InputError("the problem has no samples")
+        self.layout = self.objective.layout
+        self.blocks = self.layout.blocks(options.blocks)
+        shards = partition(options.partition, samples, options.workers, self.objective.labels, options.seed)
+        self.own_rows = len(shards) > 1
+        self.sampler = Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed)
+        self.budget = Budget(
+            updates=options.updates,
+            epochs=options.epochs,
+            seconds=options.seconds,
+            aggregate=options.aggregate,
+            jobs_per_epoch=sum(self.sampler.batches),
+        )
+        self._schedule = schedule(options.lr_schedule, self.budget.total_updates())
+        self.rule = _rule_for(options)
+        self.lr, self.stepper = self._choose_stepper()
+
+    def initial_vector(self, raw: Any = None) -> Vector:
+        x = Vector(self.layout, raw)
+        self.objective.pack(x)
+        return x
+
+    def worker(self) -> Worker:
+        options = self.options
+        rows = evaluation_rows(self.objective.samples, options.eval_samples, options.seed)
+        return Worker(self.objective, self.sampler, rows, options.seed, options.wire == "bfloat16")
+
+    def server(self, x: Vector) -> Server:
+        return Server(
+            x,
+            self.rule,
+            self.stepper,
+            lr=self.lr,
+            schedule=self._schedule,
+            workers=self.options.workers,
+            aggregate=self.options.aggregate,
+            jobs_per_epoch=self.budget.jobs_per_epoch,
+            max_norm=self.options.clip_grad_norm,
+            narrow_wire=self.options.wire == "bfloat16",
+        )
+
+    def coordinator(self, x: Vector) -> Coordinator:
+        evaluations = Interval(parse_span(self.options.eval_every), self.budget.jobs_per_epoch)
+        lockstep = self.options.synchronous and self.own_rows
+        return Coordinator(self._scheduler(), self.server(x), self.budget, evaluations, lockstep)
+
+    def worker_times(self, stream: int) -> WorkerTimes | None:
+        spec = self.options.worker_time
+        if spec is None:
+            return None
+        if not spec.startswith("ledger:"):
+            return worker_times(spec, Streams(self.options.seed, Purpose.WORKER_TIME).at(stream))
+        recorded = load_run(spec.removeprefix("ledger:").removesuffix("ledger.csv")).job_seconds()
+        if not recorded:
+            raise InputError(f"--worker-time {spec}: that run applied no gradient")
+        return recorded_times(recorded)
+
+    def advice(self) -> str | None:
+        options = self.options
+        if options.max_delay is None or options.on_stale == "drop" or options.delay:
+            return None
+        busy = (options.max_delay + 1) * options.aggregate
+        if busy >= options.workers:
+            return None
+        return f"with --max-delay {options.max_delay}, at most {busy} of the {options.workers} workers can be busy"
+
+    def _scheduler(self) -> Scheduler:
+        options = self.options
+        shape = (options.workers, options.aggregate, self.own_rows)
+        if options.max_delay is None:
+            return Scheduler(*shape)
+        # Imposed delays come one job at a time, so nothing is dropped, but a read past the bound never starts.
+        if options.delay or (options.on_stale == "drop" and not options.synchronous):
+            return DropScheduler(*shape, options.max_delay)
+        # A hogwild read may miss the writes that other workers have been granted and not yet made.
+        return WaitScheduler(*shape, options.max_delay, lag=options.workers * (options.algorithm == "hogwild"))
+
+    def _choose_stepper(self) -> tuple[float, Rule]:
+        """The base step size, and the rule whose `step` makes the updates."""
+        options = self.options
+        if overrides(self.rule, "step") and not (options.plain_sgd and options.write == "all"):
+            raise InputError(f"{type(self.rule).__name__} has a step of its own, so it takes no optimizer or --write")
+        if not options.plain_sgd:
+            from psgd.pytorch.optimizer_rule import stepper_for
+
+            lr, stepper = stepper_for(options, self.objective)
+            if stepper is None:  # recorded as what it is, so that a replay needs no optimizer
+                self.options = dataclasses.replace(options, optimizer="sgd", lr=lr)
+            return lr, stepper or self.rule
+        assert options.lr is not None
+        if options.write == "block":
+            return options.lr, partial_write.PartialWrite(partial_write.random_block(self.blocks, options.seed))
+        if options.write == "coordinate":
+            part_at = partial_write.random_coordinate(self.layout.dimension, options.seed)
+            return options.lr, partial_write.PartialWrite(part_at)
+        return options.lr, self.rule
+
+
+def _objective_for(problem: Any, options: Options) -> tuple[Objective, Options]:
+    if not is_torch_problem(problem):
+        if options.device != "cpu":
+            raise InputError(f"--device {options.device} needs a TorchProblem")
+        return NumpyObjective(problem, options.seed), options
+    from psgd.pytorch.memory_format import choose_memory_format
+    from psgd.pytorch.objective import TorchObjective
+
+    if options.memory_format == "auto":
+        options = dataclasses.replace(options, memory_format=choose_memory_format(problem))
+    channels_last = options.memory_format == "channels_last"
+    return TorchObjective(problem, options.batch_size, channels_last, options.device), options
+
+
+def _rule_for(options: Options) -> Rule:
+    rule, arguments = options.rule, options.rule_arg or {}
+    if rule is None:
+        return Rule()
+    if isinstance(rule, str):
+        if ":" not in rule and rule not in RULES:
+            raise unknown("rule", rule, RULES)
+        rule = RULES.get(rule) or find(rule)
+    if callable(rule):
+        try:
+            inspect.signature(rule).bind(**arguments)
+            rule = rule(**arguments)
+        except (TypeError, ValueError) as error:
+            takes = ", ".join(inspect.signature(rule).parameters) or "no arguments"
+            raise InputError(f"--rule-arg: {error}; the rule takes {takes}") from None
+    elif arguments:
+        raise InputError("--rule-arg needs a rule's name or class, and this rule is already built")
+    if not isinstance(rule, Rule):
+        raise InputError(f"--rule must be a psgd.Rule, not {type(rule).__name__}")
+    return rule

@@ -1,0 +1,165 @@
+"""The server's side of a run, around its loop: the run folder, checkpoints, and the user's requests."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from psgd.config import is_object
+from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, INTERRUPTED, STOPPED, Coordinator, Workers
+from psgd.core.limits import Interval
+from psgd.parsing import parse_span
+from psgd.runs import files
+from psgd.runs.folder import RunFolder, fresh_path
+from psgd.runs.writer import RunWriter
+from psgd.runtimes import provenance
+from psgd.runtimes.outcome import REFUSED, Outcome, failure
+from psgd.runtimes.plan import Plan
+from psgd.runtimes.watcher import Progress, Watcher
+
+TICK = 0.05  # seconds; Open MPI kills a rank a quarter of a second after Ctrl-C
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """config.json, but for the ranks."""
+    return {
+        "problem": plan.name,
+        "options": plan.options.record(),
+        "samples": plan.objective.samples,
+        "data": plan.objective.fingerprint(),
+        "model": plan.layout.describe(),
+        "libraries": provenance.libraries(plan),
+    }
+
+
+class Recorder:
+    """Opens the run folder, and on a resume restores the coordinator. `record` then runs a runtime's loop."""
+
+    def __init__(self, plan: Plan, coordinator: Coordinator, config: dict[str, Any], watcher: Watcher) -> None:
+        self._plan, self._coordinator, self._server, self._watcher = (
+            plan,
+            coordinator,
+            coordinator.server,
+            watcher,
+        )
+        options = dataclasses.replace(plan.options, out=plan.options.out or fresh_path(plan.name))
+        self._checkpointing = options.checkpoint_every != "never"
+        span = parse_span(options.checkpoint_every)
+        self._checkpoints = Interval(span, plan.budget.jobs_per_epoch)
+        self._by_wall_clock = span.unit == "seconds"
+        # A named optimizer without a scheduler can be rebuilt from the options alone.
+        self._logs_optimizer = is_object(config["options"]["optimizer"]) or options.lr_scheduler is not None
+        assert options.out is not None
+        self._writer = RunWriter(RunFolder(options.out), options.resume)
+        try:
+            self._open(config | {"options": options.record()})
+        except BaseException:
+            self._writer.close()
+            raise
+        self.decided = self._writer.ledger.append
+        self.error: BaseException | None = None  # raised in this process, by the loop
+
+    def record(self, workers: Workers, loop: Callable[[], Outcome | None]) -> Outcome:
+        """Run `loop`, which returns a worker's failure if it meets one, and complete the folder however it ends."""
+        coordinator, self._workers = self._coordinator, workers
+        try:
+            try:
+                coordinator.begin(workers, self)
+                self.tick(coordinator.train_seconds)
+                failed = loop()
+                self._finish_files(checkpoint=not failed and coordinator.status != DIVERGED)
+            except BaseException as error:
+                self.error, failed = error, failure(error, 0)
+                self._save_what_is_left()
+            outcome = self._summarise(failed or Outcome(coordinator.status or FAILED, coordinator.reason))
+        finally:
+            self._writer.close()
+        self._watcher.ended(outcome)
+        return outcome
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        self._writer.metrics.append(row)
+        self._watcher.evaluated(dict(row))
+        if self._watcher.request == STOPPED:
+            self._coordinator.stop(STOPPED)
+
+    def updated(self, now: float) -> None:
+        server = self._server
+        if self._by_wall_clock or self._checkpoints.due(server.version, server.applied, 0):
+            self._coordinator.notify_after_update = not self._by_wall_clock
+            self._checkpoint()
+
+    def tick(self, now: float) -> None:
+        """The chores that need no haste. Call it every `TICK`, between the coordinator's other calls."""
+        self._flush()
+        self._report_progress()
+        if self._watcher.request == INTERRUPTED:
+            self._coordinator.halt(INTERRUPTED, "", now)
+        elif self._watcher.request == STOPPED:
+            self._coordinator.stop(STOPPED)
+        if self._by_wall_clock and self._checkpoints.due(0, 0, time.monotonic() - self._began):
+            self._coordinator.notify_after_update = True
+
+    def _open(self, config: dict[str, Any]) -> None:
+        plan, writer, server = self._plan, self._writer, self._server
+        if writer.saved:
+            self._coordinator.load_state(writer.saved)
+            writer.saved = None
+        writer.begin(config, server.version, plan.objective.weights(), plan.options.algorithm == "incon")
+        if self._logs_optimizer and not server.version and server.stepper.optimizer.state:  # type: ignore[attr-defined]
+            files.write_tree(writer.folder.initial_optimizer, server.stepper.save_state())
+        self._checkpoints.due(server.version, server.applied, 0)
+        self._coordinator.notify_after_update = self._checkpointing and not self._by_wall_clock
+        self._began = time.monotonic()
+        self._watcher.opened(str(writer.folder.path))
+        if advice := plan.advice():
+            self._watcher.notice(advice)
+
+    def _flush(self) -> None:
+        self._writer.ledger.flush()
+        if self._logs_optimizer:
+            self._writer.log_optimizer(self._server.stepper.log)  # type: ignore[attr-defined]
+
+    def _report_progress(self) -> None:
+        ledger = self._writer.ledger
+        total = self._plan.budget.total_updates()
+        self._watcher.progress(Progress(self._server.version, total, *ledger.recent, ledger.tally.max_delay))
+
+    def _checkpoint(self) -> None:
+        self._workers.finish_writes()
+        values = self._server.x.values
+        if self._checkpointing and np.isfinite(values.min()) and np.isfinite(values.max()):
+            self._flush()
+            self._writer.checkpoint(self._coordinator.save_state())
+
+    def _finish_files(self, checkpoint: bool) -> None:
+        self._flush()
+        self._workers.finish_writes()
+        self._plan.objective.unpack(self._server.x)
+        files.write_weights(self._writer.folder.model, self._plan.objective.weights())
+        if checkpoint:
+            self._checkpoint()
+        self._report_progress()
+
+    def _save_what_is_left(self) -> None:
+        with suppress(OSError):  # most likely the first fault again, which is the one to report
+            self._finish_files(checkpoint=False)
+
+    def _summarise(self, outcome: Outcome) -> Outcome:
+        coordinator, server, writer = self._coordinator, self._server, self._writer
+        progress = {
+            "updates": server.version,
+            "epochs": server.applied / server.jobs_per_epoch,
+            "train_seconds": coordinator.train_seconds,
+        }
+        status = FAILED if outcome.status == REFUSED else outcome.status
+        try:
+            summary = writer.summarise(status, outcome.reason, progress, coordinator.waited)
+        except OSError as error:
+            return outcome if status == FAILED else failure(error, 0)
+        hand_back = self._logs_optimizer and hasattr(self._plan.options.optimizer, "param_groups")
+        state = server.stepper.save_state() if hand_back and status in (FINISHED, STOPPED, INTERRUPTED) else None
+        return Outcome(outcome.status, outcome.reason, str(writer.folder.path), writer.config, summary, state)

@@ -1,0 +1,84 @@
+"""What `--resume` takes from a run folder, and what it refuses to change."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from psgd.config import FIELDS, LENGTHS, Options, default_bound, flag_name, is_object
+from psgd.core.coordinator import FINISHED, STOPPED
+from psgd.core.fingerprint import differences
+from psgd.errors import InputError
+from psgd.runs.folder import RunFolder
+from psgd.runs.run import load_run
+from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.plan import Plan
+
+# These describe one sitting, so they are not taken over from the last one.
+_NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout")
+_MAY_CHANGE = (
+    *_NOT_INHERITED, *LENGTHS, "workers", "max_delay", "on_stale", "eval_every", "checkpoint_every",
+    "worker_time", "transport", "device", "data", "test_data",
+)  # fmt: skip
+
+
+def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `--out`, and on a resume fill in whatever was not given again from the run's own options."""
+    folder = RunFolder(given["out"]) if given.get("out") else None
+    if folder:
+        folder.check_usable(given.get("resume", False))
+    if not (folder and folder.holds_run):
+        return dict(given)
+    saved = folder.read_config()["options"]
+    for name, recorded in saved.items():
+        if is_object(recorded) and name not in given and name not in _NOT_INHERITED:
+            raise InputError(f"the run in {folder.path} had {name}={recorded}; pass it again to resume")
+    left_out = {*_NOT_INHERITED, *(LENGTHS if any(name in given for name in LENGTHS) else ())}
+    options = Options(**saved)
+    if options.synchronous:
+        left_out |= {"aggregate", "max_delay"}
+    elif options.max_delay == default_bound(options):
+        left_out.add("max_delay")
+    if not isinstance(given.get("optimizer", ""), str):
+        left_out.add("lr")
+    if given.get("memory_format") == "auto":
+        given = {name: value for name, value in given.items() if name != "memory_format"}
+    return {name: value for name, value in saved.items() if name not in left_out} | dict(given)
+
+
+def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """`saved` and `config` are the contents of config.json as it is and as it would become."""
+    where = f"cannot resume {config['options']['out']}"
+    if changed := differences(saved["model"], config["model"]):
+        name = changed[0]
+        raise InputError(
+            f"{where}: the model has changed; {name} was {saved['model'].get(name, 'absent')} "
+            f"and is {config['model'].get(name, 'absent')}"
+        )
+    if changed := differences(saved["data"], config["data"]):
+        source = config["options"]["data"]
+        raise InputError(f"{where}: the data has changed ({', '.join(changed)}{f' from {source}' if source else ''})")
+    was, now = saved["options"], config["options"]
+    free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
+    if was["partition"] != "shared":
+        free.remove("workers")  # the shards would be others
+    for name in FIELDS:
+        if name not in free and was.get(name) != now[name] and not (is_object(was.get(name)) and is_object(now[name])):
+            raise InputError(f"{where}: {flag_name(name)} was {was.get(name)} and cannot become {now[name]}")
+
+
+def take_up(plan: Plan, config: Mapping[str, Any]) -> Outcome | None:
+    """The run in `--out`, if a resume would add nothing to it. Otherwise the problem gets its first weights."""
+    options = plan.options
+    if not (options.resume and options.out and RunFolder(options.out).holds_run):
+        return None
+    run = load_run(options.out)
+    _check_same_run(run.config, config)
+    if run.status in (FINISHED, STOPPED):
+        limits = [config["options"][name] for name in LENGTHS]
+        reached = [run.summary[name] for name in ("updates", "epochs", "train_seconds")]
+        unchanged = limits == [run.config["options"][name] for name in LENGTHS]
+        if unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True)):
+            return Outcome(run.status, "", str(run.path), run.config, run.summary)
+        if not run.folder.checkpoint.exists():
+            raise InputError(f"cannot continue {run.path}: it has no checkpoint")
+    plan.objective.load(run.initial_weights)  # the frozen ones are in no checkpoint
+    return None

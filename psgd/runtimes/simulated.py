@@ -1,0 +1,145 @@
+"""The simulator: the real scheduler, server and worker, with arrivals from a heap of virtual times."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from typing import Any
+
+import numpy as np
+
+from psgd.config import imposed_delay
+from psgd.core.coordinator import Coordinator
+from psgd.core.job import Job
+from psgd.core.randomness import Purpose, Streams, draws
+from psgd.runtimes import provenance
+from psgd.runtimes.in_process import LocalWorker
+from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.plan import Plan
+from psgd.runtimes.recorder import TICK, Recorder
+from psgd.runtimes.threads import Threads, allowed_cores, explicit_threads
+from psgd.runtimes.watcher import Watcher
+
+
+class VirtualWorkers:
+    """Each job takes its worker's next time. Evaluations and the server take none."""
+
+    def __init__(self, plan: Plan, coordinator: Coordinator, local: LocalWorker) -> None:
+        self._coordinator, self._local, self._server = coordinator, local, coordinator.server
+        self.now = coordinator.train_seconds
+        times = plan.worker_times(coordinator.server.version) or (lambda worker: itertools.repeat(1.0))
+        self._times = [times(worker) for worker in range(plan.options.workers)]
+        self._events: list[tuple[Any, ...]] = []
+        self._order = itertools.count()  # events at one time happen in the order that they were made
+        self.fetch = local.fetch
+
+    def send(self, job: Job) -> None:
+        job.snapshots = self._local.snapshot()
+        heappush(self._events, (self.now + next(self._times[job.worker]), next(self._order), job))
+
+    def evaluate(self, version: int) -> None:
+        self._coordinator.evaluated(version, self._local.figures())
+
+    def finish_writes(self) -> None:
+        pass
+
+    def step(self) -> None:
+        """Start what can start, and move on to the next arrival."""
+        self._coordinator.hand_out(self.now)
+        if self._events:
+            self.now, _, job = heappop(self._events)
+            self._coordinator.arrive(job, self.now)
+
+
+class BlockwiseReads(VirtualWorkers):
+    """Inconsistent reads: a job reads its blocks in order, evenly spread over its time."""
+
+    def __init__(self, plan: Plan, coordinator: Coordinator, local: LocalWorker) -> None:
+        super().__init__(plan, coordinator, local)
+        self._blocks = len(plan.blocks)
+
+    def send(self, job: Job) -> None:
+        job.block_versions, job.snapshots = [], []
+        self._read_block(job, next(self._times[job.worker]))
+
+    def step(self) -> None:
+        self._coordinator.hand_out(self.now)
+        while self._events:
+            self.now, _, job, seconds = heappop(self._events)
+            if len(job.snapshots) == self._blocks:
+                return self._coordinator.arrive(job, self.now)
+            self._read_block(job, seconds)
+
+    def _read_block(self, job: Job, seconds: float) -> None:
+        assert job.block_versions is not None
+        job.block_versions.append(self._server.version)
+        job.snapshots.append(self._local.snapshot())
+        then = job.started + seconds * (len(job.snapshots) / self._blocks)
+        heappush(self._events, (then, next(self._order), job, seconds))
+
+
+class ImposedDelays(VirtualWorkers):
+    """One job at a time, which reads a version from the past. The workers take turns."""
+
+    def __init__(self, plan: Plan, coordinator: Coordinator, local: LocalWorker) -> None:
+        super().__init__(plan, coordinator, local)
+        assert plan.options.delay is not None
+        least, greatest = imposed_delay(plan.options.delay)
+        self._blocks = len(plan.blocks) if plan.options.algorithm == "incon" else 0
+        self._rng = Streams(plan.options.seed, Purpose.DELAY).at(coordinator.server.version)
+        self.delays: Iterator[float] = draws(lambda count: self._rng.integers(least, greatest + 1, count))
+        self._history: deque[np.ndarray] = deque(maxlen=greatest + 1)
+        coordinator.scheduler.visible = self._past_version
+
+    def step(self) -> None:
+        self._coordinator.hand_out(self.now, just_one=True)
+        if self._events:
+            (job,) = self._events.pop()
+            self.now += next(self._times[job.worker]) / len(self._times)
+            self._coordinator.arrive(job, self.now)
+
+    def send(self, job: Job) -> None:
+        newest = self._server.version
+        if self._blocks:
+            later = np.sort(self._rng.integers(job.read_version, newest + 1, self._blocks - 1))
+            job.block_versions = [job.read_version, *later.tolist()]
+            job.snapshots = [self._history[version - newest - 1] for version in job.block_versions]
+        else:
+            job.snapshots = self._history[job.read_version - newest - 1]
+        self._events.append((job,))
+
+    def _past_version(self, worker: int) -> int:
+        snapshot = self._local.snapshot()
+        if not self._history or self._history[-1] is not snapshot:
+            self._history.append(snapshot)
+        return self._server.version - min(int(next(self.delays)), len(self._history) - 1)
+
+
+def simulate(plan: Plan, config: dict[str, Any], watcher: Watcher) -> Outcome:
+    """An exception of the user's own code is raised as it is, once the run folder is complete."""
+    options = plan.options
+    coordinator = plan.coordinator(plan.initial_vector())
+    local = LocalWorker(plan, coordinator.server)
+    count = explicit_threads(options.threads) or len(allowed_cores())
+    with Threads().restored() as threads, watcher.catching_signals():
+        threads.use(count)
+        ranks = [provenance.describe_rank(0, count, threads, device=local.device)]
+        recorder = Recorder(plan, coordinator, config | {"ranks": ranks}, watcher)
+        kind = ImposedDelays if options.delay else BlockwiseReads if options.algorithm == "incon" else VirtualWorkers
+        workers = kind(plan, coordinator, local)
+
+        def loop() -> None:
+            clock, step, next_tick = time.monotonic, workers.step, 0.0
+            while coordinator.status is None:
+                step()
+                if clock() >= next_tick:
+                    recorder.tick(workers.now)
+                    next_tick = clock() + TICK
+            coordinator.hand_out(workers.now)
+
+        with local.working():
+            outcome = recorder.record(workers, loop)
+    if isinstance(recorder.error, Exception):
+        raise recorder.error
+    return outcome

@@ -1,0 +1,116 @@
+"""The user's side of a run: the progress bar, the callback, and Ctrl-C."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from psgd.core.coordinator import INTERRUPTED, STOPPED
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class Progress(NamedTuple):
+    updates: int
+    total: int | None
+    loss: float
+    mean_delay: float
+    max_delay: int
+
+
+class Watcher:
+    """Hears of a run, and says nothing. `request` is how the user wants the run to end, once they do."""
+
+    request: str | None = None
+
+    def opened(self, path: str) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        pass
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        pass
+
+    def ended(self, outcome: Any) -> None:
+        """The run folder is complete."""
+
+    def last_words(self, outcome: Any) -> None:
+        """From a rank that is about to abort the job."""
+        print(f"psgd: {outcome.reason or outcome.status}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """A signal becomes a request, which the run heeds between updates. A second Ctrl-C does not wait."""
+
+        def on_signal(number: int, frame: object) -> None:
+            if self.request == INTERRUPTED and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.request = INTERRUPTED
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        before = {number: signal.signal(number, on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class Console(Watcher):
+    def __init__(self, quiet: bool, callback: Callable[[dict[str, Any]], Any] | None, under_launcher: bool) -> None:
+        self._quiet, self._callback, self._under_launcher = quiet, callback, under_launcher
+        self._bar: Any = None
+
+    def notice(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        print(f"psgd: {text}", file=sys.stderr, flush=True)
+
+    def progress(self, progress: Progress) -> None:
+        if self._quiet:
+            return
+        if self._bar is None:
+            self._bar = self._new_bar(progress)
+        self._bar.set_postfix_str(
+            f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})",
+            refresh=False,
+        )
+        self._bar.update(progress.updates - self._bar.n)
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        if self._callback and self._callback(row) and self.request is None:
+            self.request = STOPPED
+
+    def ended(self, outcome: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _new_bar(self, progress: Progress) -> Any:
+        from tqdm import tqdm
+
+        class Bar(tqdm):
+            monitor_interval = 0  # or its thread would outlive the run
+
+        Bar.set_lock(threading.RLock())  # its default lock is a semaphore in /dev/shm
+        interval = 0.1 if self._is_watched() else _SECONDS_BETWEEN_LOG_LINES
+        return Bar(
+            total=progress.total, initial=progress.updates, unit=" updates", mininterval=interval, miniters=1,
+            dynamic_ncols=not self._under_launcher, ncols=100, delay=1e-3,
+        )  # fmt: skip
+
+    def _is_watched(self) -> bool:
+        """Whether a person sees the output, and not a log file."""
+        if not self._under_launcher:
+            return sys.stderr.isatty() or "ipykernel" in sys.modules
+        import psutil
+
+        # A rank's own streams say nothing: they are pipes under MPICH and terminals under Open MPI.
+        return any(process.terminal() for process in psutil.Process().parents()[:2])

@@ -1,0 +1,89 @@
+"""`psgd.train`: options in, a Run out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from psgd import config
+from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
+from psgd.core.objective import Weights
+from psgd.errors import Diverged, InputError, Interrupted, RunFailed
+from psgd.problems.loading import is_torch_problem, load_problem
+from psgd.runs.folder import RunFolder
+from psgd.runs.run import Run
+from psgd.runs.summary_text import summary_text
+from psgd.runtimes import resuming
+from psgd.runtimes.launch_environment import launched_rank, launched_size
+from psgd.runtimes.outcome import REFUSED, Outcome, weights_to_keep
+from psgd.runtimes.plan import Plan, make_plan
+from psgd.runtimes.recorder import describe
+from psgd.runtimes.watcher import Console
+
+
+def train(problem: Any, **options: Any) -> Run:
+    """Train a `TorchProblem`, a `Problem`, or one that a name stands for. A torch model then holds the result.
+
+    The keywords are the options of `psgd train --help`, and `optimizer`, `lr_scheduler`,
+    `lr_scheduler_interval` and `callback`. Under mpiexec every rank calls this; otherwise it starts its own.
+
+    Raises `InputError` for bad input, and `Diverged` or `RunFailed` for a run that ends badly, which leaves
+    the model as it was. Ctrl-C raises a `KeyboardInterrupt`, once the model holds the weights so far.
+    """
+    name = problem if isinstance(problem, str) else None
+    under_launcher = launched_size() > 1
+    console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
+    weights = None
+    if under_launcher:
+        from psgd.runtimes.mpi.session import Session
+
+        session = Session(console)
+        outcome = session.run(problem, options, name, return_weights=name is None)
+        plan, weights = getattr(session, "plan", None), session.weights
+    else:
+        plan, outcome = _train_here(problem, options, name, console)
+        if name is None and is_torch_problem(plan.problem):
+            weights = weights_to_keep(outcome)
+    if plan and weights:
+        _hand_back(plan, weights, outcome)
+    return _conclude(outcome, weights, options.get("quiet") is True, under_launcher)
+
+
+def _train_here(problem: Any, options: Mapping[str, Any], name: str | None, console: Console) -> tuple[Plan, Outcome]:
+    given = resuming.with_saved_options(config.check(options))
+    config.resolve(given)  # conflicts are refused before the data is read
+    plan = make_plan(load_problem(problem, given), name, given)
+    if plan.options.resume and (finished := resuming.take_up(plan, describe(plan))):
+        return plan, finished
+    if plan.options.in_process:
+        from psgd.runtimes.simulated import simulate
+
+        return plan, simulate(plan, describe(plan), console)
+    from psgd.launcher import launch
+
+    return plan, launch(plan, given, console)
+
+
+def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:
+    """The user's model, and an optimizer that they built, end as a plain loop would leave them."""
+    plan.objective.load(weights)
+    if outcome.optimizer_state:
+        from psgd.pytorch.tensors import to_tensors
+
+        plan.options.optimizer.load_state_dict(to_tensors(outcome.optimizer_state["optimizer"]))
+
+
+def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_launcher: bool) -> Run:
+    run = None
+    if outcome.path and outcome.config and outcome.summary:
+        run = Run(RunFolder(outcome.path), outcome.config, outcome.summary, is_main=launched_rank() == 0)
+        if weights and not run.is_main and outcome.status not in (DIVERGED, FAILED, REFUSED):
+            run.weights = weights  # this rank may not see the folder
+        if run.is_main and not quiet and outcome.status not in (FAILED, REFUSED):
+            print(summary_text(run), flush=True)
+    kind = {REFUSED: InputError, FAILED: RunFailed, DIVERGED: Diverged, INTERRUPTED: Interrupted}.get(outcome.status)
+    if kind is None:
+        assert run is not None
+        return run
+    advice = "; try a smaller --lr or --max-delay" if kind is Diverged else ""
+    error = kind(f"the run diverged: {outcome.reason}{advice}" if advice else outcome.reason or outcome.status)
+    vars(error).update(run=run, on_every_rank=under_launcher)
+    raise error
