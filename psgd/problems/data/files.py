@@ -2,12 +2,14 @@
 
 import bz2
 import gzip
+import io
+import json
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from psgd.errors import InputError
 
@@ -20,10 +22,10 @@ def format_suffix(path: Path) -> str:
 
 
 @contextmanager
-def opened(path: Path, mode: str = "rb", **text_options: Any) -> Iterator[IO[Any]]:
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     """The file, decompressed as its name says. A failure to open or to read it is an InputError."""
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, mode, **text_options) as file:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
     except FileNotFoundError:
         raise InputError(f"there is no file {path}") from None
@@ -31,6 +33,17 @@ def opened(path: Path, mode: str = "rb", **text_options: Any) -> Iterator[IO[Any
         raise InputError(f"{path} is truncated: its compressed data ends early") from None
     except (OSError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def opened_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """UTF-8 or UTF-16. Other bytes are escaped: they can only be in names, which stay distinct that way."""
+    with opened(path) as file:
+        yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "backslashreplace")
+
+
+def line_error(path: Path, line: int, fault: str) -> InputError:
+    return InputError(f"{path}, line {line}: {fault}")
 
 
 def check_folder(folder: Path, contents: str) -> None:

@@ -1,0 +1,35 @@
+"""What one field of a text file stands for."""
+
+import math
+import re
+import reprlib
+
+from psgd.problems.data.table import Label
+
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(inf|infinity|nan)", re.IGNORECASE | re.ASCII)
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "null", "\\n"}
+
+
+def to_number(cell: str) -> float | None:
+    """With either decimal mark; whether a file may use that mark is for its reader to say."""
+    cell = cell.strip().replace(",", ".").replace("−", "-")
+    return float(cell) if _NUMBER.fullmatch(cell) else _TRUTHS.get(cell.lower())
+
+
+def to_label(cell: str) -> Label:
+    """So that 1, +1 and 1.0 are one label, and so are Yes and yes."""
+    number = to_number(cell)
+    return to_name(cell) if number is None else number
+
+
+def to_name(cell: str) -> str:
+    return " ".join(cell.split()).casefold()
+
+
+def is_missing(value: Label) -> bool:
+    return to_name(value) in _MISSING if isinstance(value, str) else not math.isfinite(value)
+
+
+def shown(value: Label) -> str:
+    return reprlib.repr(value) if isinstance(value, str) else f"{value:.12g}"

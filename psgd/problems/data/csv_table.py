@@ -1,0 +1,143 @@
+"""CSV and TSV files, with one sample in each row."""
+
+import contextlib
+import itertools
+import re
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from psgd.errors import InputError
+from psgd.problems.data.cells import is_missing, shown, to_label, to_number
+from psgd.problems.data.csv_columns import Columns, choose_columns, match_columns
+from psgd.problems.data.csv_rows import Row, Sheet, find_sheet
+from psgd.problems.data.files import line_error, opened_text
+from psgd.problems.data.table import Label, Table
+
+_CELLS_AT_ONCE = 50_000
+_ROWS_THAT_SHOW_AN_INDEX = 5
+_GROUPED = re.compile(r"\d[,.'\s]\d{3}(?!\d)")
+_THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*")
+
+
+def read_csv(
+    path: Path, target: str | None, has_header: bool | None, training: Columns | None
+) -> tuple[Table, Columns]:
+    """`training` is the training file's columns, if this is a test file."""
+    blocks, lines = [], array("q")
+    labels: list[Label] = []
+    with opened_text(path) as file:
+        sheet = find_sheet(path, file, has_header)
+        columns = match_columns(path, sheet, training) if training else choose_columns(path, sheet, target)
+        converter = _Converter(path, sheet, columns)
+        while rows := list(itertools.islice(sheet.rows, 1 + _CELLS_AT_ONCE // sheet.width)):
+            blocks.append(converter.features(rows))
+            labels.extend(converter.labels(rows))
+            lines.extend(row.line for row in rows)
+    if not blocks:
+        raise InputError(f"{path} holds no rows of numbers")
+    converter.check_decimal_marks()
+    advice = f" (the labels are in {columns.describe(columns.label)}; --target chooses another)"
+    table = Table(path, np.concatenate(blocks), labels, lines, advice)
+    if sheet.header is None and training is None:
+        _refuse_unnamed_index(table)
+    return table, columns
+
+
+def _refuse_unnamed_index(table: Table) -> None:
+    height, width = table.features.shape
+    if width > 1 and height >= _ROWS_THAT_SHOW_AN_INDEX and np.array_equal(table.features[:, 0], range(height)):
+        raise table.error(
+            0,
+            "the first column counts 0, 1, 2, …, so it could be an index or a feature; "
+            "add a header, and name the column index to leave it out",
+        )
+
+
+class _Converter:
+    """Turns rows of text into numbers, and keeps track of the decimal marks that they use."""
+
+    def __init__(self, path: Path, sheet: Sheet, columns: Columns) -> None:
+        self._path, self._sheet, self._columns = path, sheet, columns
+        self._first_with: dict[str, tuple[int, str]] = {}  # by decimal mark, a line and its cell
+        self._comma_is_decimal = sheet.delimiter == ";"
+
+    def features(self, rows: list[Row]) -> np.ndarray:
+        for row in rows:
+            if len(row.cells) != self._sheet.width:
+                raise self._ragged(row)
+        places = self._columns.features
+        values = self._plain_numbers(rows, places)
+        if values is None:
+            values = np.array([[self._number(row, place) for place in places] for row in rows])
+        return values
+
+    def labels(self, rows: list[Row]) -> list[Label]:
+        place = self._columns.label
+        if (values := self._plain_numbers(rows, [place])) is not None:
+            return values.ravel().tolist()
+        labels = [to_label(row.cells[place]) for row in rows]
+        for row, label in zip(rows, labels, strict=True):
+            if not isinstance(label, str):
+                self._note_mark(row.line, row.cells[place])
+            elif "\n" in row.cells[place].strip():
+                raise line_error(self._path, row.line, "a quote is left open")
+        return labels
+
+    def check_decimal_marks(self) -> None:
+        if "," in self._first_with and not self._comma_is_decimal:
+            line, cell = self._first_with[","]
+            fault = f"the comma in {shown(cell)} could mark thousands or decimals"
+        elif len(self._first_with) > 1:
+            (other_line, other), (line, cell) = sorted(self._first_with.values())
+            fault = f"{shown(cell)} has another decimal mark than {shown(other)} on line {other_line}"
+        else:
+            return
+        raise line_error(self._path, line, f"{fault}; save numbers with decimal points and no grouping")
+
+    def _plain_numbers(self, rows: list[Row], places: list[int]) -> np.ndarray | None:
+        """The fast path, for cells that are all finite numbers with decimal points."""
+        cells = [row.cells[place] for row in rows for place in places]
+        text = "".join(cells)
+        with contextlib.suppress(ValueError):
+            values = np.array(cells, np.float64)
+            if np.isfinite(values).all() and "_" not in text:  # Python reads 2024_01 as a number
+                if "." in text:
+                    first = next(count for count, cell in enumerate(cells) if "." in cell)
+                    self._note_mark(rows[first // len(places)].line, cells[first])
+                return values.reshape(len(rows), len(places))
+        return None
+
+    def _number(self, row: Row, place: int) -> float:
+        cell = row.cells[place]
+        number = to_number(cell)
+        if number is not None and not is_missing(number):
+            self._note_mark(row.line, cell)
+            return number
+        column = self._columns.describe(place)
+        if number is not None or is_missing(cell):
+            raise line_error(self._path, row.line, f"{column} is missing or not finite: {shown(cell)}")
+        raise line_error(self._path, row.line, f"{shown(cell)} in {column} is not a number{self._advice(row, cell)}")
+
+    def _advice(self, row: Row, cell: str) -> str:
+        if _GROUPED.search(cell):
+            return "; save numbers without thousands separators"
+        if row.line != self._sheet.first_line or any(map(str.isdigit, cell)):
+            return ""
+        columns = "remove a column of text, or choose it with --target if it holds the labels"
+        return f"; {columns}" if self._sheet.header else f"; give --header yes for a row of names, or {columns}"
+
+    def _note_mark(self, line: int, cell: str) -> None:
+        if "." in cell:
+            self._first_with.setdefault(".", (line, cell))
+        elif "," in cell:
+            self._first_with.setdefault(",", (line, cell))
+            self._comma_is_decimal = self._comma_is_decimal or not _THOUSANDS.fullmatch(cell)
+
+    def _ragged(self, row: Row) -> InputError:
+        header = self._sheet.header
+        others = f"the header on line {header.line} has" if header else "other rows have"
+        return line_error(
+            self._path, row.line, f"{others} {self._sheet.width} values, but this row has {len(row.cells)}"
+        )
