@@ -1,0 +1,123 @@
+"""What logistic regression and least squares share: a loss on each row's prediction a·x, and a penalty."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from psgd.errors import InputError
+
+_BATCH_SIZE = 32
+_POWER_STEPS = 12
+_GATHERED_BY_HAND = 512  # rows; for more, scipy's indexing repays its fixed cost
+
+
+class Rows(NamedTuple):
+    features: Any  # a float64 ndarray, or a scipy CSR matrix
+    labels: np.ndarray
+
+
+class LinearModel(ABC):
+    """f_i(x) = loss(a_i·x, label_i) + penalty(x), with no intercept, from x = 0.
+
+    `slope` is the loss's derivative by the prediction. It and `penalty_gradient` are elementwise, and take
+    arrays or scalars, so that a compiled per-sample loop can call the same functions.
+    """
+
+    uses_global_generators = False
+    slope: Callable[[Any, Any], Any]
+    penalty_gradient: Callable[[Any], Any]
+    loss_curvature: ClassVar[float]  # the largest second derivative by the prediction
+    penalty_curvature: ClassVar[float]
+
+    def __init__(self, train: Rows, test: Rows | None = None) -> None:
+        self.features, self.labels = train
+        self.test_features: Any = test.features if test else None
+        self.test_labels = test.labels if test else None
+        self.samples, self.dimension = self.features.shape
+        batches = math.ceil(self.samples / _BATCH_SIZE)
+        self.defaults = {
+            "batch_size": _BATCH_SIZE,
+            "lr": self._safe_step(),
+            "epochs": min(max(math.ceil(15_000 / batches), 5), 500),
+            "eval_samples": "all",
+        }
+
+    @abstractmethod
+    def mean_loss(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+        """Without the penalty."""
+
+    @abstractmethod
+    def penalty(self, x: np.ndarray) -> float:
+        """The part of each term that does not depend on its row."""
+
+    def initial(self, rng: np.random.Generator) -> np.ndarray:
+        return np.zeros(self.dimension)
+
+    def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
+        batch, labels = _batch(self.features, rows), self.labels.take(rows)
+        predictions = batch @ x
+        np.add((self.slope(predictions, labels) / len(rows)) @ batch, self.penalty_gradient(x), out)
+        return self.mean_loss(predictions, labels) + self.penalty(x)
+
+    def evaluate(self, x: np.ndarray) -> dict[str, float]:
+        return {} if self.test_labels is None else self.test_figures(self.test_features @ x, self.test_labels)
+
+    def test_figures(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {"test_loss": self.mean_loss(predictions, labels)}
+
+    def squared_row_norms(self) -> np.ndarray:
+        if isinstance(self.features, np.ndarray):
+            return np.einsum("ij,ij->i", self.features, self.features)
+        return self.features.power(2) @ np.ones(self.dimension)
+
+    def _safe_step(self) -> float:
+        """Half the stability limit at a delay of 18, and small enough for the longest row as a batch."""
+        longest = float(self.squared_row_norms().max())
+        if not math.isfinite(longest):
+            raise InputError("the features are so large that their squares overflow; rescale them")
+        mean, worst = (
+            self.loss_curvature * size + self.penalty_curvature
+            for size in (_largest_eigenvalue(self.features, longest), longest)
+        )
+        if not mean:
+            raise InputError("every feature is 0 in every row, so there is nothing to fit")
+        return float(f"{min(0.04 / mean, 0.5 / worst):.2g}")  # rounded, so that all processors agree
+
+
+def _largest_eigenvalue(features: Any, bound: float) -> float:
+    """Of the mean of a aᵀ, roughly, by power iteration. Dividing by a bound on it prevents overflow."""
+    direction, size = np.random.default_rng(0).standard_normal(features.shape[1]), 0.0
+    for _ in range(_POWER_STEPS if bound else 0):
+        direction = (features @ direction / bound) @ features / features.shape[0]
+        size = float(np.linalg.norm(direction))
+        direction /= size
+    return size * bound
+
+
+def _batch(features: Any, rows: np.ndarray) -> Any:
+    if isinstance(features, np.ndarray):
+        return features.take(rows, 0)
+    return _SparseBatch(features, rows) if len(rows) <= _GATHERED_BY_HAND else features[rows]
+
+
+class _SparseBatch:
+    """A few rows of a CSR matrix, with products from either side, at a fraction of scipy's fixed cost."""
+
+    __array_ufunc__ = None  # makes `array @ batch` call __rmatmul__
+
+    def __init__(self, features: Any, rows: np.ndarray) -> None:
+        stops = features.indptr[1:].take(rows)
+        counts = stops - features.indptr.take(rows)
+        self._owners = np.arange(len(rows)).repeat(counts)
+        places = (stops - counts.cumsum()).take(self._owners) + np.arange(len(self._owners))
+        self._columns, self._values = features.indices.take(places), features.data.take(places)
+        self._height, self._width = len(rows), features.shape[1]
+
+    def __matmul__(self, x: np.ndarray) -> np.ndarray:
+        return np.bincount(self._owners, self._values * x.take(self._columns), self._height)
+
+    def __rmatmul__(self, weights: np.ndarray) -> np.ndarray:
+        return np.bincount(self._columns, self._values * weights.take(self._owners), self._width)
