@@ -37,6 +37,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("psgd.optim")
     if name not in _HOMES:
         raise AttributeError(f"module 'psgd' has no attribute {name!r}")
     return getattr(importlib.import_module(f"psgd.{_HOMES[name]}"), name)

@@ -10,7 +10,7 @@ from psgd import parsing as read
 from psgd.errors import InputError, unknown
 
 MAX_WORKERS = 10_000
-ALGORITHMS = ("con", "incon", "hogwild", "sync")
+ALGORITHMS = ("con", "incon", "hogwild", "sync", "smg", "async-smg", "local-smg")
 OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw", "adagrad", "rmsprop")
 LENGTHS = ("updates", "epochs", "seconds")
 
@@ -75,6 +75,7 @@ class Options:
     optimizer: Any = _option("step", "sgd", _optimizer, "|".join(OPTIMIZERS), "runs on the server")
     momentum: float | None = _option("step", None, read.fraction, "X", "momentum, or Adam's first beta")
     weight_decay: float | None = _option("step", None, read.not_negative, "X", "the optimizer's weight decay")
+    beta: float = _option("step", 0.5, read.fraction, "X", "SMG's momentum")
     clip_grad_norm: float | None = _option(
         "step", None, read.positive, "X", "scale an update's gradient down to this norm"
     )
@@ -131,11 +132,19 @@ class Options:
 
     @property
     def synchronous(self) -> bool:
-        return self.algorithm == "sync"
+        return self.algorithm == "sync" or self.local_epochs
+
+    @property
+    def local_epochs(self) -> bool:
+        return self.algorithm in ("smg", "local-smg")
+
+    @property
+    def shuffling_momentum(self) -> bool:
+        return self.local_epochs or self.algorithm == "async-smg"
 
     @property
     def in_process(self) -> bool:
-        return self.simulate
+        return self.simulate or self.algorithm == "smg"
 
     @property
     def plain_sgd(self) -> bool:
@@ -206,12 +215,28 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
     if not isinstance(values.get("optimizer", "sgd"), str):
         values["lr"] = None
     options = Options(**values)
+    if options.shuffling_momentum:
+        options = dataclasses.replace(options, **_for_smg(options, given))
     _refuse_conflicts(options, given)
     if options.synchronous:
         return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
     if "max_delay" not in values:
         return dataclasses.replace(options, max_delay=default_bound(options))
     return options
+
+
+def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the SMG algorithms change. A problem's defaults that do not suit them give way."""
+    changes = {name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given}
+    if options.sampling == "iid" and "sampling" not in given:
+        changes["sampling"] = "rr"
+    if options.algorithm == "smg":
+        changes |= {"workers": 1, "partition": "shared"}
+    if options.algorithm == "local-smg" and options.partition == "shared":
+        changes["partition"] = "iid"
+    if options.local_epochs and options.epochs and "epochs" not in given:
+        changes["epochs"] = float(math.ceil(options.epochs))
+    return changes
 
 
 def imposed_delay(spec: str) -> tuple[int, int]:
@@ -258,6 +283,15 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
             given.get("aggregate", options.workers) != options.workers,
             f"{algorithm} takes one result from each worker; leave --aggregate out",
         )
+    if options.shuffling_momentum:
+        refuse(options.sampling == "iid", f"{algorithm} passes over the data in epochs; use --sampling rr, so or ig")
+        refuse(not options.plain_sgd, f"{algorithm} is its own optimizer, whose momentum is --beta")
+    else:
+        refuse(given.get("beta", 0.5) != 0.5, f"--beta is SMG's momentum; {algorithm} takes --momentum")
+    if options.local_epochs:
+        refuse(options.rule, f"{algorithm} has no delay for a --rule to soften")
+        refuse(options.wire != "exact", f"{algorithm} sends weights back, which bfloat16 would spoil")
+        refuse((options.epochs or 0) % 1, f"{algorithm} runs whole epochs, not {options.epochs}")
     if options.delay:
         refuse(not options.simulate, "--delay needs --simulate; real delays come from the workers' speeds")
         bound = given.get("max_delay")

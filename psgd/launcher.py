@@ -42,9 +42,7 @@ def launch(plan: Plan, given: Mapping[str, Any], watcher: Watcher) -> Outcome:
     """Run on `workers` + 1 new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
     options = plan.options
     if options.workers > MAX_OWN_WORKERS:
-        raise InputError(
-            f"psgd starts at most {MAX_OWN_WORKERS} workers on one host; for {options.workers} use mpiexec or --simulate"
-        )
+        raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
     given = {**given, "callback": None, "workers": options.workers, "memory_format": options.memory_format}
     for restarts_left in range(options.restarts, -1, -1):
         with ExitStack() as cleanup:

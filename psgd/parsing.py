@@ -24,7 +24,7 @@ def _number(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         return math.nan
     if isinstance(value, numbers.Integral) or re.fullmatch(r"-?\d+", str(value)):
-        return int(value)
+        return int(value)  # type: ignore[arg-type]
     try:
         return float(value)
     except ValueError:

@@ -216,5 +216,6 @@ class Coordinator:
             "epoch": server.applied / server.jobs_per_epoch,
             "seconds": self.train_seconds,
             "lr": server.stepper.effective_lr(server.lr),
+            **server.figures(),
         }
         self._workers.evaluate(server.version)

@@ -75,6 +75,9 @@ class Layout:
         self.nbytes = aligned(end + spare)
         return slice(start, end + spare)
 
+    def with_extras(self, extras: int) -> "Layout":
+        return Layout(self.parameters, self.buffers, self.counters, extras=extras)
+
     def describe(self) -> dict[str, str]:
         """Each segment's dtype and shape by name, to tell one model from another."""
         segments = self.parameters + self.buffers + self.counters
@@ -110,3 +113,7 @@ class Vector:
         self.buffers[:] = result.buffers
         for counter, increment in zip(self.counters, result.counters, strict=True):
             counter += increment
+
+    def loss_if_finite(self, loss: float) -> float:
+        """NaN unless both the loss and this result are finite. One dot product is the cheapest test."""
+        return loss if math.isfinite(loss + float(self.values.dot(self.values))) else math.nan

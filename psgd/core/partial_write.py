@@ -21,7 +21,7 @@ class PartialWrite(Rule):
 
 def random_block(blocks: Sequence[slice], seed: int) -> Callable[[int], slice]:
     streams = Streams(seed, Purpose.WRITE)
-    return lambda version: blocks[streams.at(version).integers(len(blocks))]
+    return lambda version: blocks[int(streams.at(version).integers(len(blocks)))]
 
 
 def random_coordinate(dimension: int, seed: int) -> Callable[[int], slice]:

@@ -11,18 +11,18 @@ from psgd.parsing import build_from_spec, positive
 
 
 class _Rows(NamedTuple):
-    count: int
+    samples: int
     workers: int
     labels: Callable[[], np.ndarray]
     rng: np.random.Generator
 
 
 def _shared(rows: _Rows) -> list[np.ndarray]:
-    return [np.arange(rows.count)]
+    return [np.arange(rows.samples)]
 
 
 def _iid(rows: _Rows) -> list[np.ndarray]:
-    return np.array_split(rows.rng.permutation(rows.count), rows.workers)
+    return np.array_split(rows.rng.permutation(rows.samples), rows.workers)
 
 
 def _label(rows: _Rows) -> list[np.ndarray]:
@@ -35,10 +35,10 @@ def _dirichlet(rows: _Rows, alpha: float) -> list[np.ndarray]:
     labels, concentration = rows.labels(), np.full(rows.workers, positive(alpha))
     if labels.dtype.kind == "f" and (labels % 1).any():
         raise InputError("--partition dirichlet needs class labels, and these are real numbers; try label")
-    owners = np.empty(rows.count, np.int64)
+    owners = np.empty(rows.samples, np.int64)
     for members in _group(np.unique(labels, return_inverse=True)[1]):
         owners[members] = rows.rng.choice(rows.workers, len(members), p=rows.rng.dirichlet(concentration))
-    owners[rows.rng.choice(rows.count, rows.workers, replace=False)] = range(rows.workers)  # none is empty
+    owners[rows.rng.choice(rows.samples, rows.workers, replace=False)] = range(rows.workers)  # none is empty
     return _group(owners)
 
 

@@ -62,6 +62,10 @@ class Rule:
     def end_epoch(self) -> None:
         """Called after each epoch's worth of gradients."""
 
+    def figures(self) -> Mapping[str, float]:
+        """Further columns for metrics.csv, taken at each evaluation."""
+        return {}
+
     def observe(self, evaluation: Mapping[str, float]) -> None:
         """Called when an evaluation comes back. When that is depends on timing, so a replay skips it."""
 

@@ -28,13 +28,14 @@ class Sampler:
         round_number, batch = divmod(turn, self._rounds[shard])
         order = self._orders.get((shard, round_number))
         if order is None:
-            order = self._orders[shard, round_number] = self._draw_order(shard, round_number)
+            order = self._orders[shard, round_number] = self.order(shard, round_number)
             order.flags.writeable = False
             if len(self._orders) > self._orders_kept:
                 self._orders.popitem(last=False)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
-    def _draw_order(self, shard: int, round_number: int) -> np.ndarray:
+    def order(self, shard: int, round_number: int) -> np.ndarray:
+        """The rows of one epoch, or under iid of a run of batches."""
         rows = self.shards[shard]
         if self.sampling == "ig":
             return rows[:]

@@ -99,6 +99,9 @@ class Server:
             for rule in self._rules:
                 rule.end_epoch()
 
+    def figures(self) -> dict[str, float]:
+        return {name: float(figure) for rule in self._rules for name, figure in rule.figures().items()}
+
     def observe(self, evaluation: Mapping[str, float]) -> None:
         self.stepper.observe(evaluation)
 

@@ -48,7 +48,7 @@ class Worker:
         self.read, self.result = read, result
         self.objective.bind(read, result)
 
-    def compute(self, number: int, turn: int, worker: int, lr: float) -> tuple[int, float]:
+    def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
         """Fill the result, and return its samples and its loss, which is NaN unless the result is finite."""
         rows = self.sampler.rows(worker if self._own_rows else 0, turn)
         result = self.result
@@ -64,7 +64,7 @@ class Worker:
         if result.has_state:
             for counter, start in zip(result.counters, counted, strict=True):
                 counter -= start
-        return len(rows), loss if math.isfinite(loss + float(result.values.dot(result.values))) else math.nan
+        return len(rows), result.loss_if_finite(loss)
 
     def evaluate(self) -> dict[str, float]:
         figures = self.training_figures()

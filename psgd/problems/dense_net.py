@@ -49,7 +49,7 @@ class DenseNet:
         for layer in range(len(layers) - 1, -1, -1):
             below = activations[layer]
             below.T.dot(slope, gradients[layer][0])
-            np.add.reduce(slope, 0, None, gradients[layer][1])
+            np.add.reduce(slope, 0, out=gradients[layer][1])
             if layer:
                 slope = slope.dot(layers[layer][0].T)
                 below *= below

@@ -29,9 +29,7 @@ class SyntheticMlp:
         with threadpool_limits(1):  # so that the targets' last bits do not depend on the number of cores
             for start in range(0, samples, _ROWS_AT_ONCE):
                 part = slice(start, start + _ROWS_AT_ONCE)
-                clean = self._net.predict(
-                    teacher, rng.standard_normal(dtype=np.float32, out=self.inputs[part])
-                )
+                clean = self._net.predict(teacher, rng.standard_normal(dtype=np.float32, out=self.inputs[part]))
                 self.targets[part] = clean + noise * rng.standard_normal(clean.shape)
 
     def initial(self, rng: np.random.Generator) -> np.ndarray:

@@ -43,9 +43,9 @@ def _is_column(part: Any) -> bool:
     return isinstance(part, torch.Tensor | np.ndarray) and part.ndim > 0
 
 
-def _indexes_as(data: Any, kind: type) -> bool:
+def _indexes_as(data: Any, kind: Any) -> bool:
     """A subclass with its own __getitem__ may transform its samples, so no shortcut applies to it."""
-    return type(data).__getitem__ is kind.__getitem__  # type: ignore[attr-defined]
+    return type(data).__getitem__ is kind.__getitem__
 
 
 def _columns(data: Any) -> list[Any] | None:

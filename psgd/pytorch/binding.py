@@ -63,7 +63,8 @@ class Binding:
                 self._uploads.append((parameter.data, view))
         self._gradients = flat.parameter_views(cut_result)
         self._buffers = [
-            (b, b.tensor, view) for b, view in zip(flat.buffers, flat.buffer_views(cut_result), strict=True)
+            (b, b.tensor, view)
+            for b, view in zip(flat.buffers, flat.buffer_views(cut_result, result.layout), strict=True)
         ]
         for _, tensor, view in self._buffers:
             tensor.data = view

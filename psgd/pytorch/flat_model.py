@@ -48,7 +48,7 @@ def convolution_weights(model: nn.Module) -> set[int]:
 
 
 class FlatModel:
-    def __init__(self, model: nn.Module, channels_last: bool, extra_vectors: int = 0) -> None:
+    def __init__(self, model: nn.Module, channels_last: bool) -> None:
         named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         if not named:
             raise InputError("the model has no parameter that requires a gradient")
@@ -73,7 +73,6 @@ class FlatModel:
             buffers=[segment for segment in segments if segment.dtype not in (np.int32, np.int64)],
             counters=[segment for segment in segments if segment.dtype in (np.int32, np.int64)],
             marks=marks,
-            extras=extra_vectors * elements,
         )
 
     def parameter_views(self, cut: Callable[[slice], torch.Tensor]) -> list[torch.Tensor]:
@@ -81,8 +80,8 @@ class FlatModel:
         flat = cut(self.layout.value_region).view(self.dtype)
         return [slot.view(flat) for slot in self.slots]
 
-    def buffer_views(self, cut: Callable[[slice], torch.Tensor]) -> list[torch.Tensor]:
-        return [cut(self.layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
+    def buffer_views(self, cut: Callable[[slice], torch.Tensor], layout: Layout) -> list[torch.Tensor]:
+        return [cut(layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
 
 
 def _is_sparse_embedding(module: nn.Module) -> bool:

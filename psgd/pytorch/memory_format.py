@@ -33,5 +33,5 @@ def _trial(objective: TorchObjective) -> float:
     read = Vector(objective.layout)
     objective.pack(read)
     with worker.working(read, Vector(objective.layout)):
-        worker.compute(0, 0, 0, 0.0)
+        worker.compute(0, 0, 0)
         return worker.training_figures()["loss"]

@@ -20,9 +20,7 @@ from psgd.pytorch.tensors import to_array, to_device, to_tensor
 
 
 class TorchObjective(Objective):
-    def __init__(
-        self, problem: TorchProblem, batch_size: int, channels_last: bool, device: str, extra_vectors: int = 0
-    ) -> None:
+    def __init__(self, problem: TorchProblem, batch_size: int, channels_last: bool, device: str) -> None:
         self.problem, self.model = problem, problem.model
         self.evaluation_batch = batch_size
         self._wanted_device, self._device = device, CPU
@@ -32,7 +30,7 @@ class TorchObjective(Objective):
         self.samples = self._train.samples
         if any(map(nn.parameter.is_lazy, self.model.parameters())):
             self._materialise()
-        self.flat = FlatModel(self.model, channels_last, extra_vectors)
+        self.flat = FlatModel(self.model, channels_last)
         self.layout = self.flat.layout
 
     def weights(self) -> Weights:
@@ -158,7 +156,7 @@ class TorchObjective(Objective):
     def _pairs(self, x: Vector) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         own = [tensor.detach() for tensor in (*self.flat.parameters, *(b.tensor for b in self.flat.buffers))]
         cut = cutter(x.raw)
-        return zip(own, self.flat.parameter_views(cut) + self.flat.buffer_views(cut), strict=True)
+        return zip(own, self.flat.parameter_views(cut) + self.flat.buffer_views(cut, x.layout), strict=True)
 
     def _materialise(self) -> None:
         """Lazy layers learn their shapes from a first batch."""

@@ -27,7 +27,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return to_array(torch.empty(0, dtype=dtype)).dtype
 
 
-def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def map_leaves(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """`tree` with each `kind` changed, through any nesting of mappings, lists and tuples."""
     if isinstance(tree, kind):
         return change(tree)

@@ -44,7 +44,7 @@ class MetricsLog:
         self._rewrite(kept)
 
     def append(self, row: Mapping[str, float]) -> None:
-        if row.keys() <= set(self._columns):
+        if row.keys() <= set(self.columns):
             self._log.write(self._format([row]))
         else:
             self._log.close()
@@ -64,17 +64,17 @@ class MetricsLog:
             return list(csv.DictReader(file))
 
     def _rewrite(self, rows: list[Any]) -> None:
-        self._columns = list(
-            dict.fromkeys(["version", "epoch", "seconds", "lr", "loss", *(n for r in rows for n in r)])
+        self.columns = list(
+            dict.fromkeys(["version", "epoch", "seconds", "lr", "loss", "grad_norm", *(n for r in rows for n in r)])
         )
-        content = self._format([{name: name for name in self._columns}, *rows])
+        content = self._format([{name: name for name in self.columns}, *rows])
         with replacing(self._path) as partial:
             partial.write_bytes(content)
         self._log = Log(self._path, len(content))
 
     def _format(self, rows: Iterable[Mapping[str, Any]]) -> bytes:
         text = io.StringIO()
-        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        csv.DictWriter(text, self.columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode()
 
 

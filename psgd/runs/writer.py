@@ -68,7 +68,7 @@ class RunWriter:
     def summarise(self, status: str, reason: str, progress: dict[str, Any], waited: list[float]) -> dict[str, Any]:
         tally, seconds = self.ledger.tally, progress["train_seconds"]
         applied = tally.outcomes.get(APPLIED, 0)
-        figures = {k: v for k, v in self.metrics.last.items() if k not in ("version", "epoch", "seconds", "lr")}
+        figures = {name: self.metrics.last[name] for name in self.metrics.columns[4:] if name in self.metrics.last}
         counts = [tally.applied_by_worker.get(worker, 0) for worker in range(len(waited))]
         summary = {
             "status": status,

@@ -44,7 +44,7 @@ class LocalWorker:
                 if snapshot is not first:
                     read[part] = snapshot[part]
         job.snapshots = None
-        job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker, 0.0)
+        job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
         return self._vectors
 
     def figures(self) -> dict[str, float]:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from psgd.config import Options, resolve
 from psgd.core import partial_write
@@ -19,13 +20,16 @@ from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import Sampler, evaluation_rows
 from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
-from psgd.core.step_sizes import schedule
+from psgd.core.step_sizes import Schedule, schedule
 from psgd.core.worker import Worker
 from psgd.core.worker_times import WorkerTimes, recorded_times, worker_times
 from psgd.errors import InputError, unknown
 from psgd.parsing import parse_span
 from psgd.problems.loading import absolute, find, is_torch_problem
 from psgd.runs.run import load_run
+
+if TYPE_CHECKING:
+    from psgd.core.epoch_worker import EpochWorker
 
 
 def make_plan(problem: Any, name: str | None, given: Mapping[str, Any]) -> "Plan":
@@ -45,6 +49,8 @@ class Plan:
         if samples < 1:
             raise InputError("the problem has no samples")
         self.layout = self.objective.layout
+        if options.local_epochs:  # the momentum travels with the weights
+            self.layout = self.layout.with_extras(self.layout.dimension)
         self.blocks = self.layout.blocks(options.blocks)
         shards = partition(options.partition, samples, options.workers, self.objective.labels, options.seed)
         self.own_rows = len(shards) > 1
@@ -54,9 +60,10 @@ class Plan:
             epochs=options.epochs,
             seconds=options.seconds,
             aggregate=options.aggregate,
-            jobs_per_epoch=sum(self.sampler.batches),
+            jobs_per_epoch=len(shards) if options.local_epochs else sum(self.sampler.batches),
+            fence_each_epoch=options.algorithm == "async-smg",
         )
-        self._schedule = schedule(options.lr_schedule, self.budget.total_updates())
+        self._schedule = self._choose_schedule()
         self.rule = _rule_for(options)
         self.lr, self.stepper = self._choose_stepper()
 
@@ -65,10 +72,19 @@ class Plan:
         self.objective.pack(x)
         return x
 
-    def worker(self) -> Worker:
+    def worker(self) -> "Worker | EpochWorker":
         options = self.options
         rows = evaluation_rows(self.objective.samples, options.eval_samples, options.seed)
-        return Worker(self.objective, self.sampler, rows, options.seed, options.wire == "bfloat16")
+        worker = Worker(self.objective, self.sampler, rows, options.seed, options.wire == "bfloat16")
+        if not options.local_epochs:
+            return worker
+        from psgd.core.epoch_worker import EpochWorker
+        from psgd.problems.compiled_epochs import compiled_epoch
+
+        compiled = None if options.clip_grad_norm else compiled_epoch(self.problem)
+        return EpochWorker(
+            worker, options.beta, lambda epoch: self.lr * self._schedule(epoch, epoch), options.clip_grad_norm, compiled
+        )
 
     def server(self, x: Vector) -> Server:
         return Server(
@@ -80,7 +96,7 @@ class Plan:
             workers=self.options.workers,
             aggregate=self.options.aggregate,
             jobs_per_epoch=self.budget.jobs_per_epoch,
-            max_norm=self.options.clip_grad_norm,
+            max_norm=None if self.options.local_epochs else self.options.clip_grad_norm,
             narrow_wire=self.options.wire == "bfloat16",
         )
 
@@ -120,11 +136,23 @@ class Plan:
         # A hogwild read may miss the writes that other workers have been granted and not yet made.
         return WaitScheduler(*shape, options.max_delay, lag=options.workers * (options.algorithm == "hogwild"))
 
+    def _choose_schedule(self) -> Schedule:
+        options, total = self.options, self.budget.total_updates()
+        if options.algorithm != "async-smg":
+            return schedule(options.lr_schedule, total)
+        # SMG's step is fixed within an epoch, so here too a schedule counts epochs as its updates.
+        epochs = total and math.ceil(total / math.ceil(self.budget.jobs_per_epoch / options.aggregate))
+        by_epoch = schedule(options.lr_schedule, epochs)
+        return lambda version, epoch: by_epoch(epoch, epoch)
+
     def _choose_stepper(self) -> tuple[float, Rule]:
         """The base step size, and the rule whose `step` makes the updates."""
         options = self.options
-        if overrides(self.rule, "step") and not (options.plain_sgd and options.write == "all"):
-            raise InputError(f"{type(self.rule).__name__} has a step of its own, so it takes no optimizer or --write")
+        plain = options.plain_sgd and options.write == "all" and not options.shuffling_momentum
+        if overrides(self.rule, "step") and not plain:
+            raise InputError(
+                f"{type(self.rule).__name__} has a step of its own, so it takes no optimizer, SMG or --write"
+            )
         if not options.plain_sgd:
             from psgd.pytorch.optimizer_rule import stepper_for
 
@@ -133,6 +161,13 @@ class Plan:
                 self.options = dataclasses.replace(options, optimizer="sgd", lr=lr)
             return lr, stepper or self.rule
         assert options.lr is not None
+        if options.shuffling_momentum:
+            from psgd.core.smg_rules import MergeEpochs, ShufflingMomentum
+
+            dimension = self.layout.dimension
+            return options.lr, MergeEpochs(dimension) if options.local_epochs else ShufflingMomentum(
+                dimension, options.beta
+            )
         if options.write == "block":
             return options.lr, partial_write.PartialWrite(partial_write.random_block(self.blocks, options.seed))
         if options.write == "coordinate":

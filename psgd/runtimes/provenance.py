@@ -16,6 +16,7 @@ from psgd.version import VERSION
 def libraries(plan: Plan) -> dict[str, str]:
     """Those whose arithmetic the run depends on."""
     names = ["numpy", "scipy", *["torch"] * (is_torch_problem(plan.problem) or not plan.options.plain_sgd)]
+    names += ["numba"] * plan.options.shuffling_momentum
     found = {name: str(importlib.import_module(name).__version__) for name in names}
     return {"psgd": VERSION, "python": platform.python_version()} | found
 

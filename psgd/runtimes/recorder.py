@@ -1,6 +1,7 @@
 """The server's side of a run, around its loop: the run folder, checkpoints, and the user's requests."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -81,6 +82,8 @@ class Recorder:
         return outcome
 
     def evaluated(self, row: dict[str, float]) -> None:
+        if self._plan.options.shuffling_momentum:
+            row["min_grad_norm"] = min(self._writer.metrics.last.get("min_grad_norm", math.inf), row["grad_norm"])
         self._writer.metrics.append(row)
         self._watcher.evaluated(dict(row))
         if self._watcher.request == STOPPED:

@@ -31,7 +31,10 @@ class Replay:
 
     def __init__(self, run: Run, plan_for: Callable[[dict[str, Any]], Plan]) -> None:
         self._run, self._plan_for = run, plan_for
-        self.stages = [*run.config["earlier_stages"], run.config | {"until_version": float("inf")}]
+        self.stages: list[dict[str, Any]] = [
+            *run.config["earlier_stages"],
+            run.config | {"until_version": float("inf")},
+        ]
         self.first_different_job: int | None = None
         self._snapshots: dict[int, np.ndarray] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from psgd.config import imposed_delay
+from psgd.config import Options, imposed_delay
 from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.randomness import Purpose, Streams, draws
@@ -116,6 +116,31 @@ class ImposedDelays(VirtualWorkers):
         return self._server.version - min(int(next(self.delays)), len(self._history) - 1)
 
 
+class WallClock(VirtualWorkers):
+    """No simulation at all: the one worker of `smg`, timed as it runs."""
+
+    _origin: float | None = None
+
+    def send(self, job: Job) -> None:
+        if self._origin is None:
+            self._origin = time.perf_counter() - self.now
+        job.snapshots = self._server.x.raw
+        vectors = self._local.fetch(job)
+        self.fetch = lambda job: vectors
+        self._events.append((time.perf_counter() - self._origin, 0, job))
+
+    def step(self) -> None:
+        if self._origin is not None:
+            self.now = time.perf_counter() - self._origin
+        super().step()
+
+
+def _kind_of_workers(options: Options) -> type[VirtualWorkers]:
+    if not options.simulate:
+        return WallClock
+    return ImposedDelays if options.delay else BlockwiseReads if options.algorithm == "incon" else VirtualWorkers
+
+
 def simulate(plan: Plan, config: dict[str, Any], watcher: Watcher) -> Outcome:
     """An exception of the user's own code is raised as it is, once the run folder is complete."""
     options = plan.options
@@ -126,8 +151,7 @@ def simulate(plan: Plan, config: dict[str, Any], watcher: Watcher) -> Outcome:
         threads.use(count)
         ranks = [provenance.describe_rank(0, count, threads, device=local.device)]
         recorder = Recorder(plan, coordinator, config | {"ranks": ranks}, watcher)
-        kind = ImposedDelays if options.delay else BlockwiseReads if options.algorithm == "incon" else VirtualWorkers
-        workers = kind(plan, coordinator, local)
+        workers = _kind_of_workers(options)(plan, coordinator, local)
 
         def loop() -> None:
             clock, step, next_tick = time.monotonic, workers.step, 0.0

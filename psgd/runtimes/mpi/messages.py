@@ -29,7 +29,7 @@ class _Cargo:
         if self._narrowed is not None:
             parts = [self._narrowed.view(np.uint8), vector.raw[vector.values.nbytes :]]
         self.chunks = [
-            [memoryview(part[start : start + CHUNK_BYTES]), MPI.BYTE]
+            [part[start : start + CHUNK_BYTES].data, MPI.BYTE]
             for part in parts
             for start in range(0, len(part), CHUNK_BYTES)
         ]

@@ -110,7 +110,7 @@ class InconsistentReads(RemoteWorkers):
     def __init__(self, world: World, link: ServerEnd, plan: Plan, coordinator: Coordinator) -> None:
         super().__init__(world, link, plan, coordinator)
         self._copies = {
-            worker: [(memoryview(read.values[block]), memoryview(self._x.values[block])) for block in plan.blocks]
+            worker: [(read.values[block].data, self._x.values[block].data) for block in plan.blocks]
             for worker, read in link.reads.items()
         }
 

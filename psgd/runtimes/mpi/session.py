@@ -111,7 +111,7 @@ class Session:
         else:
             workers_here = [other for other in roll_call.neighbours(self._places, rank) if other]
             details = {"device": plan.objective.place(workers_here.index(rank)), "transport": link.name}
-            self._worker = plan.worker()
+            self._worker: Any = plan.worker()
             cleanup.enter_context(self._worker.working(link.read, link.result))
             if hogwild:
                 worker_loop.prepare_hogwild(link, self._worker)

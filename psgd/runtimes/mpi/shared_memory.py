@@ -39,7 +39,8 @@ class Region:
             raw[ALIGNMENT * len(workers) :].reshape(-1, layout.nbytes),
         )
         # The number of hogwild writes that each worker has completed.
-        self.writes = dict(zip(workers, map(memoryview, lines.view(np.int64).reshape(len(workers), -1)), strict=True))
+        counts = lines.view(np.int64).reshape(len(workers), -1)
+        self.writes = {worker: line.data for worker, line in zip(workers, counts, strict=True)}
         self.reads = {worker: Vector(layout, vectors[2 * place]) for place, worker in enumerate(workers)}
         self.results = {worker: Vector(layout, vectors[2 * place + 1]) for place, worker in enumerate(workers)}
         self.iterate = vectors[-1] if with_iterate else None

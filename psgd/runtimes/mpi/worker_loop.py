@@ -23,14 +23,15 @@ from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import failure
 
 
-def work(world: World, link: WorkerEnd, worker: Worker, job_seconds: Iterator[float] | None) -> None:
+def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float] | None) -> None:
+    """`worker` is a `Worker` or an `EpochWorker`."""
     index = world.rank - 1
     while True:
         kind, number, turn, lr = link.receive()
         try:
             if kind == COMPUTE:
                 finish = job_seconds and time.monotonic() + next(job_seconds)
-                samples, loss = worker.compute(number, turn, index, lr)
+                samples, loss = worker.compute(number, turn, index)
                 if finish:
                     time.sleep(max(0.0, finish - time.monotonic()))
                 link.reply(RESULT, samples, loss)
@@ -45,7 +46,7 @@ def work(world: World, link: WorkerEnd, worker: Worker, job_seconds: Iterator[fl
             _reply_with(world, link, FAILURE, failure(error, world.rank))
 
 
-def prepare_hogwild(link: SharedMemoryWorker, worker: Worker) -> None:
+def prepare_hogwild(link: SharedMemoryWorker, worker: Any) -> None:
     """Compute straight from the shared iterate."""
     assert link.iterate is not None
     worker.bind(link.iterate, link.result)

@@ -1,0 +1,1 @@
+"""The subcommands. Each module has `add_parser`, and imports what it needs only when it runs, so --help is quick."""
