@@ -24,13 +24,9 @@ def _read_part(folder: Path, part: str) -> Images:
     image_file, label_file = _find(folder, f"{part}-images", 3), _find(folder, f"{part}-labels", 1)
     pixels, labels = _read_array(image_file, 3), _read_array(label_file, 1)
     if pixels.shape[1:] != (SIDE, SIDE):
-        raise InputError(
-            f"{image_file} holds images of {pixels.shape[1]}×{pixels.shape[2]}, not {SIDE}×{SIDE}"
-        )
+        raise InputError(f"{image_file} holds images of {pixels.shape[1]}×{pixels.shape[2]}, not {SIDE}×{SIDE}")
     if len(pixels) != len(labels):
-        raise InputError(
-            f"{image_file} holds {len(pixels):,} images, but {label_file} holds {len(labels):,} labels"
-        )
+        raise InputError(f"{image_file} holds {len(pixels):,} images, but {label_file} holds {len(labels):,} labels")
     check_labels(label_file, labels)
     return Images(pixels[:, None], labels)
 
@@ -51,9 +47,7 @@ def _read_array(path: Path, axes: int) -> np.ndarray:
         raise InputError(f"{path} is truncated: {len(content)} bytes are less than its header")
     magic, *shape = header.unpack_from(content)
     if magic != (expected := _UNSIGNED_BYTES << 8 | axes):
-        raise InputError(
-            f"{path} is no IDX file of this kind: it starts with {magic:08x}, not {expected:08x}"
-        )
+        raise InputError(f"{path} is no IDX file of this kind: it starts with {magic:08x}, not {expected:08x}")
     promised, found = math.prod(shape), len(content) - header.size
     if found != promised:
         fault = "truncated" if found < promised else "too long"
