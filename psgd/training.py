@@ -28,7 +28,11 @@ def train(problem: Any, **options: Any) -> Run:
     Raises `InputError` for bad input, and `Diverged` or `RunFailed` for a run that ends badly, which leaves
     the model as it was. Ctrl-C raises a `KeyboardInterrupt`, once the model holds the weights so far.
     """
-    name = problem if isinstance(problem, str) else None
+    return train_as(problem if isinstance(problem, str) else None, problem, options)
+
+
+def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
+    """`name` is what a replay will rebuild the problem from. A sweep passes one that it has built already."""
     under_launcher = launched_size() > 1
     console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
     weights = None
