@@ -10,6 +10,9 @@ from psgd.errors import Diverged, InputError, Interrupted, PsgdError, ReplayMism
 from psgd.version import VERSION
 
 if TYPE_CHECKING:
+    from psgd.analysis.reports.reporting import report
+    from psgd.analysis.sweeps.results import Sweep, load_sweep
+    from psgd.analysis.sweeps.running import sweep
     from psgd.core.problem import Problem
     from psgd.core.rule import Arrival, Rule, Update
     from psgd.pytorch.problem import TorchProblem
@@ -20,7 +23,8 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "Arrival", "Diverged", "InputError", "Interrupted", "Problem", "PsgdError", "ReplayMismatch", "Rule",
-    "Run", "RunFailed", "TorchProblem", "Update", "load_run", "replay", "train",
+    "Run", "RunFailed", "Sweep", "TorchProblem", "Update", "load_run", "load_sweep", "replay", "report", "sweep",
+    "train",
 ]  # fmt: skip
 
 _HOMES = {
@@ -28,10 +32,14 @@ _HOMES = {
     "Problem": "core.problem",
     "Rule": "core.rule",
     "Run": "runs.run",
+    "Sweep": "analysis.sweeps.results",
     "TorchProblem": "pytorch.problem",
     "Update": "core.rule",
     "load_run": "runs.run",
+    "load_sweep": "analysis.sweeps.results",
     "replay": "replaying",
+    "report": "analysis.reports.reporting",
+    "sweep": "analysis.sweeps.running",
     "train": "training",
 }
 

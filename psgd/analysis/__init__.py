@@ -1,0 +1,1 @@
+"""Sweeps, speedups, reports, and a run held against the theory."""

@@ -1,0 +1,140 @@
+"""Speedups to a target, as Lian, Huang, Li and Liu (2015) define them:
+
+    iteration speedup(N) = N × serial work / work of N workers
+    time speedup(N)      = serial time / time of N workers
+
+Work is counted in epochs. That is the paper's count of updates where an update is one minibatch, and it stays
+fair to methods whose updates take several.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from psgd.analysis.settings import Setting, Trial, metrics_of, settings_of
+from psgd.analysis.sweeps.results import CellResult
+from psgd.analysis.targets import Cost, Target
+from psgd.config import PROBLEM_OPTIONS
+from psgd.core.coordinator import DIVERGED
+from psgd.errors import InputError
+
+SERIAL, OWN = "serial", "own"  # whose best step size a row uses
+COLUMNS = [
+    "setting", "series", "workers", "tuning", "lr", "seeds", "reached", "updates", "epochs", "seconds",
+    "iteration_speedup", "iteration_low", "iteration_high", "time_speedup", "time_low", "time_high", "note",
+]  # fmt: skip
+
+
+class _Race(NamedTuple):
+    trial: Trial
+    costs: np.ndarray  # a row for each seed
+    median: Cost
+
+    @property
+    def reached(self) -> bool:
+        return math.isfinite(self.median.epochs)
+
+
+def speedup_table(cells: Sequence[CellResult], target: Target) -> pd.DataFrame:
+    """A row for each setting at the serial run's best step size, and another at its own where it has a choice."""
+    settings = settings_of(cells)
+    measured = {name for s in settings for trial in s.trials for cell in trial.cells for name in metrics_of(cell)}
+    if settings and target.metric not in measured:
+        raise InputError(f"no cell of this sweep measures {target.metric}; choose another target")
+    races = {id(setting): [_race(trial, target) for trial in setting.trials] for setting in settings}
+    serials = [setting for setting in settings if _is_serial(setting)]
+    rows = []
+    for setting in settings:
+        serial = _serial_for(setting, serials)
+        baseline, own = serial and _best(races[id(serial)]), races[id(setting)]
+        same_step = [race for race in own if baseline and np.isclose(race.trial.lr, baseline.trial.lr, 0, 0, True)]
+        if serial and baseline and same_step:
+            rows.append(_row(setting, SERIAL, same_step[0], baseline, serial.at_edge(baseline.trial)))
+        if len(own) > 1 or not same_step:
+            rows.append(_row(setting, OWN, _best(own), baseline, setting.at_edge(_best(own).trial)))
+    return pd.DataFrame(rows, columns=COLUMNS).sort_values("tuning", ascending=False, kind="stable", ignore_index=True)
+
+
+def common_target(cells: Sequence[CellResult]) -> Target | None:
+    """The lowest loss that every setting which learns at all reaches, at its best step size."""
+    lowest = []
+    for setting in settings_of(cells):
+        sound = [trial for trial in setting.trials if trial.final_loss < trial.first_loss and not trial.diverged]
+        if sound:
+            lowest.append(min(max(metrics_of(cell).loss.min() for cell in trial.cells) for trial in sound))
+    return Target("loss", float(max(lowest))) if lowest else None
+
+
+def for_reading(table: pd.DataFrame) -> pd.DataFrame:
+    """The main columns, as text."""
+    forms = {"updates": ",.0f", "seconds": ",.6g", "iteration_speedup": ".2f", "time_speedup": ".2f"}
+    text = table[["setting", "tuning"]].assign(lr=[f"{lr:g}" for lr in table.lr])
+    text["reached"] = [f"{reached}/{seeds}" for reached, seeds in zip(table.reached, table.seeds, strict=True)]
+    for name, form in forms.items():
+        text[name.replace("_", " ")] = ["" if math.isnan(value) else format(value, form) for value in table[name]]
+    return text.assign(note=table.note)
+
+
+def _race(trial: Trial, target: Target) -> _Race:
+    """A run that diverges has not reached the target, though it may have passed it on the way."""
+    costs = np.array([Cost() if c.status == DIVERGED else target.cost(metrics_of(c)) for c in trial.cells])
+    return _Race(trial, costs, Cost(*np.median(costs, axis=0).tolist()))
+
+
+def _best(races: list[_Race]) -> _Race:
+    return min(races, key=lambda race: (race.median.epochs, race.trial.final_loss))
+
+
+def _is_serial(setting: Setting) -> bool:
+    return setting.options["workers"] == 1 and not setting.trials[0].cells[0].summary["max_delay_seen"]
+
+
+def _serial_for(setting: Setting, serials: list[Setting]) -> Setting | None:
+    """The serial setting most like this one, among those with the same problem and the same kind of clock."""
+    ours = setting.trials[0].cells[0].given
+
+    def likeness(serial: Setting) -> tuple[bool, int]:
+        theirs = serial.trials[0].cells[0].given
+        return serial.variant == setting.variant, sum(theirs.get(key) == ours[key] for key in ours if key != "lr")
+
+    shared = ("problem", "simulate", *PROBLEM_OPTIONS)
+    comparable = [serial for serial in serials if all(serial.options[key] == setting.options[key] for key in shared)]
+    return max(comparable, key=likeness, default=None)
+
+
+def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_edge: bool) -> dict[str, Any]:
+    workers = setting.options["workers"]
+    row = {
+        "setting": setting.label() or "all cells",
+        "series": setting.label(without=["workers"]),
+        "workers": workers,
+        "tuning": tuning,
+        "lr": race.trial.lr,
+        "seeds": len(race.costs),
+        "reached": int(np.isfinite(race.costs[:, 0]).sum()),
+        **(race.median._asdict() if race.reached else {}),
+    }
+    obstacle = _obstacle(race, baseline)
+    if baseline and not obstacle:
+        for name, column, factor in (("iteration", 0, workers), ("time", 2, 1)):
+            spent = race.costs[:, column]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                ratios = factor * baseline.median[column] / np.array([race.median[column], spent.max(), spent.min()])
+            row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), ratios.tolist(), strict=True))
+    diverged = race.trial.diverged
+    notes = [obstacle, diverged and f"{diverged} diverged", at_edge and race.reached and "best lr is at the grid's edge"]
+    return row | {"note": "; ".join(filter(None, notes))}
+
+
+def _obstacle(race: _Race, baseline: _Race | None) -> str:
+    """Why there is no speedup to give, if there is none."""
+    if not race.reached:
+        return "not reached"
+    if not race.median.epochs:
+        return "reached before the first update"
+    if baseline is None:
+        return "no serial run to compare with"
+    return "" if baseline.reached else "not reached by the serial run"

@@ -1,0 +1,1 @@
+"""Grids of runs: from a sweep file to its cells, their folders and their results."""

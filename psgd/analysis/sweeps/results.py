@@ -1,0 +1,121 @@
+"""A sweep, as users read it."""
+
+import functools
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from psgd.analysis.sweeps.cells import varied_keys
+from psgd.analysis.sweeps.folder import SweepFolder
+from psgd.analysis.targets import Target, read_target
+from psgd.config import LENGTHS
+from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED
+from psgd.errors import InputError
+from psgd.runs.run import Run, load_run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PENDING = "pending"
+SETTLED = (FINISHED, STOPPED, DIVERGED)  # running such a cell again would add nothing
+_NOT_IN_ROWS = ("out", "resume", "quiet")
+
+
+class CellResult:
+    """`given` has the problem and the options that the sweep set. `run` is None until the cell has started."""
+
+    def __init__(self, folder: SweepFolder, entry: Mapping[str, Any]) -> None:
+        self.folder, self.variant, self.label = entry["folder"], entry["variant"], entry["label"]
+        self.given: dict[str, Any] = entry["given"]
+        self.run: Run | None = None
+        with suppress(InputError):
+            self.run = load_run(folder.cells / self.folder)
+        summary = self.run.summary if self.run else {"status": PENDING}
+        if entry.get("failure") and summary["status"] not in SETTLED:
+            summary = summary | {"status": FAILED, "reason": entry["failure"]}
+        self.summary: dict[str, Any] = summary
+        self.status: str = summary["status"]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As the run resolved them, where it got that far."""
+        return self.given | (self.run.config["options"] if self.run else {})
+
+    @property
+    def short_reason(self) -> str:
+        """The last line of a traceback names the error."""
+        return self.summary.get("reason", "").strip().rpartition("\n")[2]
+
+    @functools.cached_property
+    def row(self) -> dict[str, Any]:
+        options = {
+            column_of(key): json.dumps(value) if isinstance(value, dict) else "none" if value is None else value
+            for key, value in self.options.items()
+            if key not in _NOT_IN_ROWS and (value is not None or key == "max_delay")
+        }
+        figures = {name: value for name, value in self.summary.items() if name not in options and name != "workers"}
+        names = {"variant": self.variant, "folder": f"cells/{self.folder}"}
+        return figures | {"reason": self.short_reason} | options | names
+
+
+def column_of(option: str) -> str:
+    """The summary has `updates` and `epochs` too, so the limits are `max_updates` and `max_epochs`."""
+    return f"max_{option}" if option in LENGTHS else option
+
+
+def columns_of(cells: Sequence[CellResult]) -> list[str]:
+    """What tells the cells apart comes first, then what came of them, then the other options."""
+    varied = map(column_of, varied_keys([cell.given for cell in cells]))
+    return list(dict.fromkeys(["variant", *varied, "status", *(name for cell in cells for name in cell.row)]))
+
+
+class Sweep:
+    """`results` has the rows of results.csv, and `runs` has each row's `Run`, or None if it never started."""
+
+    def __init__(self, folder: SweepFolder, cells: list[CellResult], target: Target | None) -> None:
+        self.folder, self.cells, self.target = folder, cells, target
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def runs(self) -> list[Run | None]:
+        return [cell.run for cell in self.cells]
+
+    @property
+    def tally(self) -> str:
+        return ", ".join(f"{count} {status}" for status, count in Counter(c.status for c in self.cells).most_common())
+
+    @functools.cached_property
+    def results(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame([cell.row for cell in self.cells], columns=columns_of(self.cells))
+
+    def speedups(self, **target: float) -> "pd.DataFrame":
+        """The cost of a target, such as `loss=0.1` or else the sweep's own, for each setting and tuning."""
+        from psgd.analysis.speedups import speedup_table
+
+        chosen = read_target(target) if target else self.target
+        if chosen is None:
+            raise InputError("the sweep has no [speedup] table; give a target, as in speedups(loss=0.1)")
+        return speedup_table(self.cells, chosen)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __repr__(self) -> str:
+        return f"<psgd.Sweep {self.tally}, in {self.path}>"
+
+
+def load_sweep(path: str | os.PathLike[str]) -> Sweep:
+    """Open a sweep folder, whether all its cells have ended or not."""
+    folder = SweepFolder(path)
+    index = folder.read_index()
+    target = read_target(index["speedup"]) if index["speedup"] else None
+    return Sweep(folder, [CellResult(folder, entry) for entry in index["cells"]], target)
