@@ -49,7 +49,7 @@ def speedup_table(cells: Sequence[CellResult], target: Target) -> pd.DataFrame:
     rows = []
     for setting in settings:
         serial = _serial_for(setting, serials)
-        baseline, own = serial and _best(races[id(serial)]), races[id(setting)]
+        baseline, own = _best(races[id(serial)]) if serial else None, races[id(setting)]
         same_step = [race for race in own if baseline and np.isclose(race.trial.lr, baseline.trial.lr, 0, 0, True)]
         if serial and baseline and same_step:
             rows.append(_row(setting, SERIAL, same_step[0], baseline, serial.at_edge(baseline.trial)))
@@ -70,11 +70,13 @@ def common_target(cells: Sequence[CellResult]) -> Target | None:
 
 def for_reading(table: pd.DataFrame) -> pd.DataFrame:
     """The main columns, as text."""
-    forms = {"updates": ",.0f", "seconds": ",.6g", "iteration_speedup": ".2f", "time_speedup": ".2f"}
+    seconds = ",.0f" if table.seconds.min() >= 100 else ",.2f" if table.seconds.min() >= 0.1 else ".3g"
+    forms = {"updates": ",.0f", "seconds": seconds, "iteration_speedup": ".2f", "time_speedup": ".2f"}
     text = table[["setting", "tuning"]].assign(lr=[f"{lr:g}" for lr in table.lr])
     text["reached"] = [f"{reached}/{seeds}" for reached, seeds in zip(table.reached, table.seeds, strict=True)]
     for name, form in forms.items():
-        text[name.replace("_", " ")] = ["" if math.isnan(value) else format(value, form) for value in table[name]]
+        if table[name].notna().any() and ("speedup" not in name or table.workers.max() > 1):
+            text[name.replace("_", " ")] = ["" if math.isnan(value) else format(value, form) for value in table[name]]
     return text.assign(note=table.note)
 
 
@@ -124,8 +126,8 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
             with np.errstate(divide="ignore", invalid="ignore"):
                 ratios = factor * baseline.median[column] / np.array([race.median[column], spent.max(), spent.min()])
             row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), ratios.tolist(), strict=True))
-    diverged = race.trial.diverged
-    notes = [obstacle, diverged and f"{diverged} diverged", at_edge and race.reached and "best lr is at the grid's edge"]
+    diverged = f"{race.trial.diverged} diverged" * bool(race.trial.diverged)
+    notes = [obstacle, diverged, "best lr is at the grid's edge" * (at_edge and race.reached)]
     return row | {"note": "; ".join(filter(None, notes))}
 
 

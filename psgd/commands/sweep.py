@@ -52,6 +52,8 @@ def _overrides(assignments: tuple[str, ...]) -> dict[str, Any]:
         key, equals, word = (part.strip() for part in assignment.partition("="))
         if not equals:
             raise InputError(f"--set must be KEY=VALUE, not {assignment!r}")
+        if key in ("out", "processes"):
+            raise InputError(f"--set {key} is no key of a sweep file; give --{key}")
         try:
             value = tomllib.loads(f"value = {word}")["value"] if word.startswith(tuple("[{\"'")) else literal(word)
         except tomllib.TOMLDecodeError:

@@ -116,7 +116,7 @@ def _options_in(table: Mapping[str, Any], own_keys: tuple[str, ...]) -> Iterator
     for written, value in table.items():
         key = str(written).replace("-", "_")
         if key in _SET_BY_THE_SWEEP:
-            raise InputError(f"leave {key} out: a sweep gives each cell its folder under --out, and resumes by itself")
+            raise InputError(f"a sweep takes no {key}: it gives each cell a folder under --out, and resumes by itself")
         if key not in known:
             raise unknown("key", written, known)
         if key in seen:

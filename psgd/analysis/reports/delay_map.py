@@ -1,0 +1,93 @@
+"""The map of delay against step size: where a method learns, and where it blows up."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize
+
+from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
+from psgd.analysis.settings import Setting, Trial, grouped
+from psgd.config import imposed_delay
+
+_SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "workers": "workers"}
+_MOST_LABELS = 14
+
+
+def delay_map_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
+    """Where the sweep crosses step sizes with something that causes delay."""
+    tuned = [setting for setting in settings if len(setting.trials) > 1]
+    key = next((key for key in _SOURCES_OF_DELAY if any(key in setting.values for setting in tuned)), None)
+    if key is None:
+        return
+    maps = grouped((setting for setting in tuned if key in setting.values), lambda setting: setting.label([key]))
+    losses = [t.final_loss for own in maps.values() for s in own for t in s.trials if not _blew_up(t)] or [1.0]
+    norm = (LogNorm if 0 < 10 * min(losses) < max(losses) else Normalize)(min(losses), max(losses))
+    colours = ScalarMappable(norm, "viridis_r")
+    figure, all_axes = panels(min(len(maps), MOST_PANELS), height=4.0)
+    has_limit = False
+    for axes, (title, own) in zip(all_axes, maps.items(), strict=False):
+        has_limit |= _draw(axes, sorted(own, key=lambda setting: _rank(setting, key)), key, colours)
+        axes.set_title(shown(title))
+    bar = figure.colorbar(colours, ax=all_axes, label="final loss")
+    if isinstance(norm, LogNorm):
+        logarithmic(bar.ax, "y")
+    caption = (
+        "The median final loss over seeds. A grey square diverged (×) or ended above its first loss (↑); "
+        "a small cross means that some seeds diverged."
+    )
+    if has_limit:
+        caption += " The line is the largest stable step for a fixed delay; other delays count by their mean."
+    if len(maps) > MOST_PANELS:
+        caption += f" {len(maps) - MOST_PANELS} more maps did not fit."
+    yield Picture("delay-map", "Delay against step size", caption, figure)
+
+
+def _blew_up(trial: Trial) -> bool:
+    return not trial.final_loss <= trial.first_loss
+
+
+def _rank(setting: Setting, key: str) -> tuple[float, ...]:
+    value = setting.options[key]
+    if key == "delay":
+        return imposed_delay(value)[::-1] if value else (math.inf,)
+    return (math.inf if value is None else value,)
+
+
+def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable) -> bool:
+    """Returns whether the map has a stability limit."""
+    steps = sorted({trial.lr for setting in columns for trial in setting.trials})
+    squares = np.ones((len(steps), len(columns), 4))
+    for column, setting in enumerate(columns):
+        for trial in setting.trials:
+            row = steps.index(trial.lr)
+            squares[row, column] = (
+                (0.88, 0.88, 0.88, 1) if _blew_up(trial) else colours.to_rgba(np.array(trial.final_loss))
+            )
+            if _blew_up(trial) or trial.diverged:
+                sign = "↑" if _blew_up(trial) and math.isfinite(trial.final_loss) else "×"
+                axes.text(column, row, sign, ha="center", va="center", size=11 if _blew_up(trial) else 7)
+    edges = np.arange(len(columns) + 1) - 0.5, np.arange(len(steps) + 1) - 0.5
+    axes.pcolormesh(*edges, squares, edgecolors="white", linewidth=0.5)
+    names = ["none" if setting.options[key] is None else str(setting.options[key]) for setting in columns]
+    for axis, labels in ((axes.xaxis, names), (axes.yaxis, [plain_number(step) for step in steps])):
+        every = len(labels) // _MOST_LABELS + 1
+        axis.set_ticks(range(0, len(labels), every), labels[::every])
+    if sum(map(len, names)) > 80 * axes.get_position().width:
+        axes.tick_params(axis="x", labelrotation=45)
+    axes.set(xlabel=_SOURCES_OF_DELAY[key], ylabel="step size", ylim=edges[1][[0, -1]], xlim=edges[0][[0, -1]])
+    axes.grid(False)
+    limits = _stability_limits(columns)
+    if limits:
+        # The rows are evenly spaced whatever their steps, so a limit lies between two by its logarithm.
+        scale = np.log([steps[0] ** 2 / steps[1], *steps, steps[-1] ** 2 / steps[-2]])
+        heights = np.interp(np.log(limits), scale, np.arange(-1, len(steps) + 1))
+        axes.plot(heights, "o-", color=ALARM, markersize=4, label="stability limit")
+        axes.legend(loc="lower left", frameon=True, framealpha=0.9)
+    return bool(limits)
+
+
+def _stability_limits(columns: list[Setting]) -> list[float]:
+    return []

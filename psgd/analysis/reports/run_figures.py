@@ -1,0 +1,145 @@
+"""The figures of one run. Their size does not grow with the ledger's."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.ticker import MaxNLocator
+
+from psgd.analysis.reports.figure import (
+    ALARM,
+    COLOURS,
+    GUIDE,
+    MOST_POINTS,
+    Picture,
+    drawable,
+    fit_losses,
+    logarithmic,
+    mark_divergence,
+    panels,
+    thinned,
+)
+from psgd.analysis.reports.kinds import clock_of
+from psgd.core.coordinator import DIVERGED
+from psgd.core.job import APPLIED
+from psgd.runs.run import Run
+
+_MOST_BARS, _MOST_WORKERS, _JOBS_PER_WORKER = 120, 32, 12
+
+
+def run_pictures(run: Run) -> Iterator[Picture]:
+    applied = run.ledger[run.ledger.outcome == APPLIED]
+    if len(run.metrics) or len(applied):
+        yield _loss(run, applied)
+    if "test_accuracy" in run.metrics:
+        yield _accuracy(run)
+    if len(applied):
+        yield _delays(run, applied)
+    if len(run.ledger):
+        yield _timeline(run)
+    if len(run.metrics) > 1 and (bound := _bound(run)):
+        yield bound
+
+
+def _loss(run: Run, applied: pd.DataFrame) -> Picture:
+    figure, both = panels(2)
+    metrics = run.metrics.iloc[thinned(len(run.metrics))]
+    stretch = max(1, -(-len(applied) // (MOST_POINTS // 2)))
+    batches = applied[["version", "seconds", "loss"]].groupby(np.arange(len(applied)) // stretch).mean()
+    lines = [(batches, "loss", "minibatches", "#A9C7DE"), (metrics, "loss", "training", COLOURS[0])]
+    lines += [(metrics, "test_loss", "test", COLOURS[1])] * ("test_loss" in metrics)
+    for axes, column, label in zip(both, ("version", "seconds"), ("updates", clock_of([run])), strict=True):
+        for table, name, legend, colour in lines:
+            marker = "." if table is metrics and len(table) <= 30 else ""
+            axes.plot(table[column], drawable(table[name]), color=colour, label=legend, marker=marker)
+        if run.status == DIVERGED:
+            mark_divergence(axes, [max(table[column].max() for table in (metrics, run.ledger) if len(table))], ALARM)
+        fit_losses(axes, [table[name].to_numpy(float) for table, name, _, _ in lines])
+        axes.set(xlabel=label, ylabel="loss")
+    both[1].legend()
+    caption = f"The evaluations, and the workers' own minibatch losses as means of {stretch:,}."
+    return Picture("loss", "Loss", caption + " The cross marks the divergence." * (run.status == DIVERGED), figure)
+
+
+def _accuracy(run: Run) -> Picture:
+    figure, both = panels(2, height=2.6)
+    metrics = run.metrics.iloc[thinned(len(run.metrics))]
+    for axes, column, label in zip(both, ("version", "seconds"), ("updates", clock_of([run])), strict=True):
+        axes.plot(metrics[column], metrics.test_accuracy, color=COLOURS[1])
+        axes.set(xlabel=label, ylabel="test accuracy")
+    return Picture("accuracy", "Test accuracy", "At each evaluation.", figure)
+
+
+def _delays(run: Run, applied: pd.DataFrame) -> Picture:
+    figure, (axes,) = panels(1, height=2.8)
+    caption = draw_delays(axes, applied.delay.to_numpy(), run.config["options"]["max_delay"])
+    return Picture("delays", "Delays", caption, figure)
+
+
+def draw_delays(axes: Axes, delays: np.ndarray, bound: int | None) -> str:
+    """The histogram of applied gradients' delays. Returns its caption."""
+    largest, mean = int(delays.max()), float(delays.mean())
+    width = largest // _MOST_BARS + 1
+    counts = np.bincount(delays // width)
+    (filled,) = counts.nonzero()
+    axes.bar(filled * width + (width - 1) / 2, counts[filled], 0.85 * width, color=COLOURS[0])
+    axes.axvline(mean, color=GUIDE, linestyle=":", label=f"mean {mean:.2f}")
+    in_view = bound is not None and bound <= 10 * (largest + 5)
+    if bound is not None and in_view:
+        axes.axvline(bound + 0.5, color=ALARM, label=f"bound {bound}")
+    if counts.max() > 30 * counts[filled].min():
+        axes.set_ylim(0.6, 2 * counts.max())
+        logarithmic(axes, "y")
+    axes.set(xlabel="delay, in updates", ylabel="gradients applied")
+    axes.set_xlim(-1, max(axes.get_xlim()[1], 2))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
+    limit = "there is no bound" if bound is None else f"the bound is {bound:,}" + ", far to the right" * (not in_view)
+    return f"The largest delay of an applied gradient is {largest:,}, and {limit}."
+
+
+def _timeline(run: Run) -> Picture:
+    workers = min(run.config["options"]["workers"], _MOST_WORKERS)
+    figure, (axes,) = panels(1, height=1.4 + 0.26 * min(workers, 16))
+    caption = draw_timeline(axes, run)
+    return Picture("timeline", "Workers", caption, figure)
+
+
+def draw_timeline(axes: Axes, run: Run) -> str:
+    """The jobs around the one with the largest delay. Returns the caption."""
+    ledger, workers = run.ledger, run.config["options"]["workers"]
+    # Of the jobs with that delay, one from the middle: the first is often a worker's warm-up.
+    slowest = np.flatnonzero(ledger.delay == ledger.delay.max())
+    middle = int(slowest[len(slowest) // 2])
+    count = _JOBS_PER_WORKER * max(workers, 6)
+    first = max(0, min(middle - count // 2, len(ledger) - count))
+    start, end = ledger.seconds.iloc[first - 1] if first else 0.0, ledger.seconds.iloc[: first + count].iloc[-1]
+    rows = min(workers, _MOST_WORKERS)
+    top = max(0, min(int(ledger.worker.iloc[middle]) - rows // 2, workers - rows))
+    jobs = ledger[(ledger.seconds >= start) & (ledger.started <= end) & ledger.worker.between(top, top + rows - 1)]
+    jobs = jobs.iloc[: 4 * _JOBS_PER_WORKER * max(rows, 6)]
+    applied, wasted = jobs[jobs.outcome == APPLIED], jobs[jobs.outcome != APPLIED]
+    held = applied[applied.seconds > applied.arrived]
+    for part, since, until, colour, label in (
+        (applied, "started", "arrived", COLOURS[0], "computing"),
+        (held, "arrived", "seconds", COLOURS[1], "held for the bound"),
+        (wasted, "started", "seconds", ALARM, "dropped or lost"),
+    ):
+        if len(part):
+            corners = np.stack([part[[since, since, until, until]], part[["worker"] * 4] + [-0.4, 0.4, 0.4, -0.4]], -1)
+            axes.add_collection(PolyCollection(list(corners), fc=colour, ec="white", linewidth=0.6, label=label))
+    axes.set(xlim=(start, end if end > start else start + 1), ylim=(top + rows - 0.4, top - 0.6))
+    axes.set(xlabel=clock_of([run]), ylabel="worker")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="x", useOffset=False)
+    axes.grid(False)
+    if len(jobs):
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
+    part_of_run = "the whole run" if count >= len(ledger) else "the stretch around the largest delay"
+    return f"A bar for each job, over {part_of_run}" + f", for {rows} of {workers:,} workers" * (rows < workers) + "."
+
+
+def _bound(run: Run) -> Picture | None:
+    return None

@@ -1,0 +1,58 @@
+"""Reshuffling, shuffling once and file order on log-log axes, with the powers of the epoch that they follow."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
+from psgd.analysis.reports.figure import COLOURS, MOST_PANELS, Picture, logarithmic, panels
+from psgd.analysis.settings import Setting, grouped, metrics_of
+from psgd.core.coordinator import DIVERGED
+
+_ORDERS = ("rr", "so", "ig")
+_QUANTITIES = {"grad_norm": "least |∇F|² so far", "distance": "distance to the minimiser"}
+
+
+def shuffling_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
+    """Where the sweep compares orders of the rows."""
+    settings = [setting for setting in settings if setting.options["sampling"] in _ORDERS]
+    if len({setting.options["sampling"] for setting in settings}) < 2:
+        return
+    curves = curves_of(settings)
+    alike = list(grouped(curves, _all_but_order).values())
+    pages = alike[:MOST_PANELS] if all(1 < len(page) <= len(COLOURS) for page in alike) else in_pages(curves)
+    columns = [column for column in _QUANTITIES if column in metrics_of(curves[0].trial.cells[0])]
+    figure, all_axes = panels(len(columns) * len(pages), height=3.4)
+    for place, axes in enumerate(all_axes):
+        page, column = pages[place // len(columns)], columns[place % len(columns)]
+        drawn = [_draw(axes, curve, colour, column) for curve, colour in zip(page, COLOURS, strict=False)]
+        axes.set(xlabel="epochs", ylabel=_QUANTITIES[column])
+        if any(drawn):
+            logarithmic(axes, "x")
+            logarithmic(axes, "y")
+        axes.legend(loc="lower left")
+    caption = "A dashed line is the fitted power of the epoch, whose slope is in the legend. "
+    yield Picture("shuffling", "Orders of the rows", caption + caption_of(settings, curves, pages), figure)
+
+
+def _all_but_order(curve: Curve) -> str:
+    given = curve.trial.cells[0].given
+    return repr([(key, given[key]) for key in sorted(given) if key not in ("sampling", "seed", "lr")])
+
+
+def _draw(axes: Axes, curve: Curve, colour: str, column: str) -> bool:
+    """Returns whether the curve has a point to show. If not, it is still in the legend."""
+    seeds, diverged = [], []
+    for cell in curve.trial.cells:
+        rows = metrics_of(cell)
+        if column in rows and len(rows := rows[rows.epoch > 0]):
+            values = rows[column].cummin() ** 2 if column == "grad_norm" else rows[column]
+            seeds.append((rows.epoch.to_numpy(float), values.to_numpy(float)))
+            diverged.append(cell.status == DIVERGED)
+    x, spread = band(seeds, diverged) if seeds else (np.empty(0), np.empty((3, 0)))
+    sound = (spread[1] > 0) & (spread[1] < 1e29)
+    x, (low, median, high) = x[sound], spread[:, sound]
+    axes.fill_between(x, low, np.where(high < 1e29, high, median), color=colour, alpha=0.18, linewidth=0)
+    axes.plot(x, median, color=colour, label=curve.label)
+    return bool(len(x))
