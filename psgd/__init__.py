@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from psgd.analysis.reports.reporting import report
     from psgd.analysis.sweeps.results import Sweep, load_sweep
     from psgd.analysis.sweeps.running import sweep
+    from psgd.analysis.theory import theory
     from psgd.core.problem import Problem
     from psgd.core.rule import Arrival, Rule, Update
     from psgd.pytorch.problem import TorchProblem
@@ -24,7 +25,7 @@ __version__ = VERSION
 __all__ = [
     "Arrival", "Diverged", "InputError", "Interrupted", "Problem", "PsgdError", "ReplayMismatch", "Rule",
     "Run", "RunFailed", "Sweep", "TorchProblem", "Update", "load_run", "load_sweep", "replay", "report", "sweep",
-    "train",
+    "theory", "train",
 ]  # fmt: skip
 
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "replay": "replaying",
     "report": "analysis.reports.reporting",
     "sweep": "analysis.sweeps.running",
+    "theory": "analysis.theory",
     "train": "training",
 }
 

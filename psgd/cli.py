@@ -11,7 +11,7 @@ from psgd.errors import InputError, PsgdError, unknown
 from psgd.runtimes.launch_environment import launched_rank
 from psgd.version import VERSION
 
-COMMANDS = ("train", "replay", "sweep", "report")
+COMMANDS = ("train", "replay", "sweep", "report", "theory")
 _SECONDS_FOR_RANK_0 = 1.5
 
 

@@ -9,4 +9,7 @@ BUILT_IN = {
     "logistic": "psgd.problems.logistic:logistic",
     "least-squares": "psgd.problems.least_squares:least_squares",
     "quadratic": "psgd.problems.quadratic:quadratic",
+    "kl-square": "psgd.problems.kl_examples:Square",
+    "kl-sine": "psgd.problems.kl_examples:Sine",
+    "kl-softplus": "psgd.problems.kl_examples:Softplus",
 }

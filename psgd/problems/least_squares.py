@@ -1,5 +1,6 @@
 """Linear least squares: f_i(x) = (a_i·x − b_i)² / 2."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from psgd.problems.data.labels import real_labels
 from psgd.problems.linear_data import linear_rows
 from psgd.problems.linear_model import LinearModel
+from psgd.problems.normal_equations import Solution, solve_if_quick
 
 
 def slope(prediction: Any, label: Any) -> Any:
@@ -27,6 +29,14 @@ class LeastSquares(LinearModel):
 
     def penalty(self, x: np.ndarray) -> float:
         return 0.0
+
+    def evaluate(self, x: np.ndarray) -> dict[str, float]:
+        return super().evaluate(x) | ({"distance": self._solution.distance(x)} if self._solution else {})
+
+    @cached_property
+    def _solution(self) -> Solution | None:
+        """A subclass may have another minimiser."""
+        return solve_if_quick(self.features, self.labels) if type(self) is LeastSquares else None
 
 
 def least_squares(

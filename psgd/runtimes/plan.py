@@ -20,7 +20,7 @@ from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import Sampler, evaluation_rows
 from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
-from psgd.core.step_sizes import Schedule, schedule
+from psgd.core.step_sizes import Schedule, from_theorem, schedule
 from psgd.core.worker import Worker
 from psgd.core.worker_times import WorkerTimes, recorded_times, worker_times
 from psgd.errors import InputError, unknown
@@ -34,7 +34,12 @@ if TYPE_CHECKING:
 
 def make_plan(problem: Any, name: str | None, given: Mapping[str, Any]) -> "Plan":
     """Whatever is wrong with the options or the problem is raised here, before anything starts."""
-    plan = Plan(problem, name, resolve(given, getattr(problem, "defaults", None)))
+    options = resolve(given, getattr(problem, "defaults", None))
+    if from_theorem(options.lr_schedule):
+        from psgd.runtimes.theorem_steps import with_theorem_step
+
+        options = with_theorem_step(options, given, lambda trial: Plan(problem, name, trial))
+    plan = Plan(problem, name, options)
     plan.worker_times(0)
     return plan
 

@@ -6,6 +6,7 @@ from typing import Any
 from psgd.config import FIELDS, LENGTHS, Options, default_bound, flag_name, is_object
 from psgd.core.coordinator import FINISHED, STOPPED
 from psgd.core.fingerprint import differences
+from psgd.core.step_sizes import from_theorem, settles
 from psgd.errors import InputError
 from psgd.runs.folder import RunFolder
 from psgd.runs.run import load_run
@@ -37,8 +38,11 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
         left_out |= {"aggregate", "max_delay"}
     elif options.max_delay == default_bound(options):
         left_out.add("max_delay")
-    if not isinstance(given.get("optimizer", ""), str):
+    spec = given.get("lr_schedule", options.lr_schedule)
+    if from_theorem(spec) or not isinstance(given.get("optimizer", ""), str):
         left_out.add("lr")
+    if settles(options.lr_schedule, spec):  # a theorem's step is chosen once, when the run starts
+        given = {**given, "lr_schedule": options.lr_schedule}
     if given.get("memory_format") == "auto":
         given = {name: value for name, value in given.items() if name != "memory_format"}
     return {name: value for name, value in saved.items() if name not in left_out} | dict(given)

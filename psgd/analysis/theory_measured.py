@@ -1,0 +1,89 @@
+"""A run's side of the comparison: the quantities that the theorems speak of, and their fitted rates."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from psgd.analysis.rates import fit_rate
+from psgd.analysis.theory_case import Case
+from psgd.analysis.theory_claims import DISTANCE, LEAST, MEAN, PATH, Claim
+from psgd.core.step_sizes import settled_numbers
+
+_FEWEST_POINTS = 3
+
+
+class Measured:
+    """`series` holds each quantity at `versions`, the evaluations after the first."""
+
+    def __init__(self, case: Case) -> None:
+        assert case.run is not None
+        self._case, self._metrics = case, case.run.metrics
+        metrics = self._metrics
+        versions, squares = metrics.version.to_numpy(), np.square(metrics.grad_norm.to_numpy(np.float64))
+        self.versions = versions[1:]
+        self.series = {"grad_norm^2": squares[1:], LEAST: np.fmin.accumulate(squares[1:])}
+        if not case.options.shuffling_momentum:
+            self.series[MEAN] = _running_mean(versions, squares, metrics.lr.to_numpy(np.float64))
+        self.series |= {name: metrics[name].to_numpy(np.float64)[1:] for name in (DISTANCE, PATH) if name in metrics}
+
+    def last(self, quantity: str | None) -> float | None:
+        return float(self.series[quantity][-1]) if quantity in self.series and len(self.versions) else None
+
+    def rates(self, holding: Mapping[str, Claim]) -> dict[str, dict[str, Any]]:
+        """Each quantity's slope, beside that of a theorem that holds, or of its bound over the same versions."""
+        late = self._late()
+        versions = self.versions[late]
+        rates: dict[str, dict[str, Any]] = {}
+        for quantity, values in self.series.items():
+            fitted = fit_rate(versions, values[late]) if len(versions) >= _FEWEST_POINTS else None
+            rates[quantity] = {"fitted": fitted, "predicted": None, "theorem": None}
+        for name, claim in holding.items():
+            if claim.quantity in rates and claim.rate:
+                rates[claim.quantity] |= {"predicted": claim.rate(self._case), "theorem": name}
+            elif claim.quantity in rates and claim.curve:
+                predicted = fit_rate(versions, claim.curve(self._case, versions))
+                rates[claim.quantity] |= {"predicted": predicted, "theorem": name}
+        return rates
+
+    def notes(self) -> Iterator[str]:
+        case, late = self._case, self.versions[self._late()]
+        assert case.run is not None and case.updates is not None
+        if case.run.status != "finished":
+            yield f"The run's status is {case.run.status}."
+        yield "The bounds are on expectations, and one run may lie above them."
+        if len(late) >= _FEWEST_POINTS:
+            yield f"Rates are slopes on logarithmic axes, from version {late[0]:,} to {late[-1]:,}."
+        else:
+            yield f"A rate needs {_FEWEST_POINTS} evaluations in the last nine tenths of the run; see --eval-every."
+        if self._knee() >= case.updates:
+            yield f"The step stays at the cap until epoch {self._knee():,.0f}, so the 1/T rate cannot show yet."
+        if MEAN in self.series and len(self.versions) < case.updates:
+            yield f"The mean is interpolated between {len(self._metrics):,} evaluations; --eval-every 1 takes them all."
+        rows, samples = case.options.eval_samples, case.plan.objective.samples
+        if isinstance(rows, int) and rows < samples:
+            yield f"grad_norm is that of {rows:,} of the {samples:,} rows; see --eval-samples."
+
+    def _knee(self) -> float:
+        return settled_numbers(self._case.options.lr_schedule).get("knee", 0)
+
+    def _late(self) -> np.ndarray:
+        """The rates are asymptotic, so they are fitted on the last decade, and after any epochs at the cap."""
+        late = self.versions >= self.versions.max(initial=0) / 10
+        past_knee = late & (self.versions >= self._knee())
+        return past_knee if past_knee.sum() >= _FEWEST_POINTS else late
+
+
+def _running_mean(versions: np.ndarray, squares: np.ndarray, lrs: np.ndarray) -> np.ndarray:
+    """Σ lr |∇f|² / Σ lr over the versions before each evaluation."""
+    with np.errstate(all="ignore"):
+        return _sums_between(versions, lrs * squares).cumsum() / _sums_between(versions, lrs).cumsum()
+
+
+def _sums_between(versions: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """From each evaluation up to the next, as a geometric series: a straight line would overstate a fast fall."""
+    counts, first, last = np.diff(versions), values[:-1], values[1:]
+    growth = np.log(last / first)
+    geometric = first * np.expm1(growth) / np.expm1(growth / counts)
+    straight = counts * first + (counts - 1) * (last - first) / 2
+    return np.where(counts == 1, first, np.where(np.isfinite(growth) & (growth != 0), geometric, straight))
