@@ -30,6 +30,10 @@ class Trial:
         return self.options["lr"] or math.nan
 
     @property
+    def seeds(self) -> list[int]:
+        return [cell.options["seed"] for cell in self.cells]
+
+    @property
     def diverged(self) -> int:
         return sum(cell.status == DIVERGED for cell in self.cells)
 

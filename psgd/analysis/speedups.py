@@ -122,13 +122,24 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
     obstacle = _obstacle(race, baseline)
     if baseline and not obstacle:
         for name, column, factor in (("iteration", 0, workers), ("time", 2, 1)):
-            spent = race.costs[:, column]
-            with np.errstate(divide="ignore", invalid="ignore"):
-                ratios = factor * baseline.median[column] / np.array([race.median[column], spent.max(), spent.min()])
-            row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), ratios.tolist(), strict=True))
+            figures = factor * _ratios(race, baseline, column)
+            row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), figures.tolist(), strict=True))
     diverged = f"{race.trial.diverged} diverged" * bool(race.trial.diverged)
     notes = [obstacle, diverged, "best lr is at the grid's edge" * (at_edge and race.reached)]
     return row | {"note": "; ".join(filter(None, notes))}
+
+
+def _ratios(race: _Race, baseline: _Race, column: int) -> np.ndarray:
+    """That of the medians, then the least and the greatest of one seed.
+
+    A seed fixes the first weights and the evaluated rows, so it races the serial run of the same seed.
+    """
+    by_seed = dict(zip(baseline.trial.seeds, baseline.costs[:, column], strict=True))
+    serial = np.array([baseline.median[column], *(by_seed.get(s, baseline.median[column]) for s in race.trial.seeds)])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = serial / [race.median[column], *race.costs[:, column]]
+    known = ratios[np.isfinite(ratios)]
+    return np.array([ratios[0], known.min(), known.max()] if len(known) else [math.nan] * 3)
 
 
 def _obstacle(race: _Race, baseline: _Race | None) -> str:

@@ -32,7 +32,7 @@ class Target(NamedTuple):
         return self.metric == "test_accuracy"
 
     def __str__(self) -> str:
-        return f"{self.metric} {'≥' if self.rising else '≤'} {self.value:.6g}"
+        return f"{self.metric} {'>=' if self.rising else '<='} {self.value:.6g}"
 
     def cost(self, metrics: "pd.DataFrame") -> Cost:
         """At the first crossing, on a straight line between the evaluations on either side of it."""

@@ -48,6 +48,12 @@ def test_the_median_seed_decides_and_the_others_give_the_band():
     assert (found.iteration_low, found.iteration_speedup, found.iteration_high) == pytest.approx((0, 2, 4))
 
 
+def test_a_seed_races_the_serial_run_of_the_same_seed():
+    cells = [cell(workers, 0.1, crossing, seed) for workers in (1, 2) for seed, crossing in enumerate([200, 800])]
+    found = row(speedup_table(cells, HALF), 2, "serial")
+    assert (found.iteration_low, found.iteration_high) == pytest.approx((2, 2))
+
+
 @pytest.mark.parametrize(
     ("cells", "target", "note"),
     [

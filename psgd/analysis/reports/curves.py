@@ -38,8 +38,9 @@ def loss_picture(settings: Sequence[Setting]) -> Picture:
     for page, by_epoch, by_time in zip(pages, all_axes[::2], all_axes[1::2], strict=True):
         for axes, column, name in ((by_epoch, "epoch", "epochs"), (by_time, "seconds", clock)):
             drawn = [_draw(axes, curve, colour, column) for curve, colour in zip(page, COLOURS, strict=False)]
-            fit_losses(axes, [median for _, median in drawn])
-            if all(_falls_at_once(x, median) for x, median in drawn):
+            early = all(_falls_at_once(x, median) for x, median in drawn)
+            fit_losses(axes, [median[int(early) :] for _, median in drawn])
+            if early:
                 axes.set_xlim(min(x[1] for x, _ in drawn), max(x[-1] for x, _ in drawn))
                 logarithmic(axes, "x")
             axes.set(xlabel=name, ylabel="loss")

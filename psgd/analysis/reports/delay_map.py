@@ -10,7 +10,9 @@ from matplotlib.colors import LogNorm, Normalize
 
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
 from psgd.analysis.settings import Setting, Trial, grouped
-from psgd.config import imposed_delay
+from psgd.analysis.theory import stability_limit
+from psgd.config import FIELDS, PROBLEM_OPTIONS, Options, imposed_delay
+from psgd.core.asynchronous_theorems import stability_limit as limit_for_curvature
 
 _SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "workers": "workers"}
 _MOST_LABELS = 14
@@ -90,4 +92,21 @@ def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable)
 
 
 def _stability_limits(columns: list[Setting]) -> list[float]:
-    return []
+    """For each column, or none at all: the limit is known for plain SGD on a problem of known curvature."""
+    recorded = columns[0].options
+    options = Options(**{name: recorded[name] for name in FIELDS if name in recorded})
+    plain = options.plain_sgd and options.lr_schedule == "constant" and options.write == "all"
+    if not plain or options.rule or options.clip_grad_norm or options.shuffling_momentum:
+        return []
+    try:
+        undelayed = stability_limit(recorded["problem"], 0, **{name: recorded[name] for name in PROBLEM_OPTIONS})
+    except Exception:  # the problem may have had no name, or its code or data may be gone
+        return []
+    return [limit_for_curvature(2 / undelayed, _delay_of(setting)) for setting in columns] if undelayed else []
+
+
+def _delay_of(setting: Setting) -> int:
+    """A run's first jobs have small delays, so the largest mean is that of a run which did not end early."""
+    if setting.options["delay"]:
+        return round(sum(imposed_delay(setting.options["delay"])) / 2)
+    return round(max(cell.summary["mean_delay"] for trial in setting.trials for cell in trial.cells))

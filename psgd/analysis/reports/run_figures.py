@@ -22,6 +22,10 @@ from psgd.analysis.reports.figure import (
     thinned,
 )
 from psgd.analysis.reports.kinds import clock_of
+from psgd.analysis.theory import bound_curve
+from psgd.analysis.theory_case import case_of_run
+from psgd.analysis.theory_claims import LEAST, MEAN
+from psgd.analysis.theory_measured import Measured
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED
 from psgd.runs.run import Run
@@ -138,8 +142,24 @@ def draw_timeline(axes: Axes, run: Run) -> str:
     if len(jobs):
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
     part_of_run = "the whole run" if count >= len(ledger) else "the stretch around the largest delay"
-    return f"A bar for each job, over {part_of_run}" + f", for {rows} of {workers:,} workers" * (rows < workers) + "."
+    caption = f"A bar for each job, over {part_of_run}" + f", for {rows} of {workers:,} workers" * (rows < workers)
+    return f"{caption}." + " A dropped job's bar ends when the server gave it up." * bool(len(wasted))
 
 
 def _bound(run: Run) -> Picture | None:
-    return None
+    if not (found := bound_curve(run)):
+        return None
+    label, versions, bounds = found
+    with case_of_run(run, {}) as case:
+        series = Measured(case).series
+    quantity = LEAST if LEAST in label else MEAN
+    figure, (axes,) = panels(1)
+    kept = np.unique(np.geomspace(1, len(versions), MOST_POINTS).round().astype(int) - 1)
+    axes.plot(versions[kept], bounds[kept], color=ALARM, label=label, marker="." if len(kept) <= 30 else "")
+    axes.plot(versions[kept], series[quantity][kept], color=COLOURS[0], label="this run", marker=".", markersize=3)
+    axes.set(xlabel="updates", ylabel=quantity)
+    logarithmic(axes, "x")
+    logarithmic(axes, "y")
+    axes.legend()
+    caption = "The bound is on an expectation, so one run may lie above it. The command psgd theory says more."
+    return Picture("theory", "The theory's bound", caption, figure)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
+from psgd.analysis.rates import fit_rate
 from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
 from psgd.analysis.reports.figure import COLOURS, MOST_PANELS, Picture, logarithmic, panels
 from psgd.analysis.settings import Setting, grouped, metrics_of
@@ -32,7 +33,7 @@ def shuffling_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
             logarithmic(axes, "x")
             logarithmic(axes, "y")
         axes.legend(loc="lower left")
-    caption = "A dashed line is the fitted power of the epoch, whose slope is in the legend. "
+    caption = "A dashed line is a power fitted to the last nine tenths of the epochs; the legend has its slope. "
     yield Picture("shuffling", "Orders of the rows", caption + caption_of(settings, curves, pages), figure)
 
 
@@ -54,5 +55,10 @@ def _draw(axes: Axes, curve: Curve, colour: str, column: str) -> bool:
     sound = (spread[1] > 0) & (spread[1] < 1e29)
     x, (low, median, high) = x[sound], spread[:, sound]
     axes.fill_between(x, low, np.where(high < 1e29, high, median), color=colour, alpha=0.18, linewidth=0)
-    axes.plot(x, median, color=colour, label=curve.label)
+    late = x >= x.max(initial=0) / 10  # the rates are asymptotic
+    slope = fit_rate(x[late], median[late])
+    axes.plot(x, median, color=colour, label=curve.label + f": {slope:.2f}" * bool(np.isfinite(slope)))
+    if np.isfinite(slope):
+        power = (x[late] / x[-1]) ** slope
+        axes.plot(x[late], power * np.exp(np.log(median[late] / power).mean()), "--", color="black", linewidth=0.8)
     return bool(len(x))

@@ -32,7 +32,7 @@ def speedup_pictures(table: pd.DataFrame, target: Target) -> Iterator[Picture]:
         axes.set(xlabel="workers", ylabel=f"{kind} speedup", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend_beside(both[1])
-    caption = f"To reach {target}; medians over seeds, with a band from the slowest to the fastest."
+    caption = f"To reach {target}; medians over seeds, with a band over single seeds, each against its own serial run."
     if table.iteration_speedup.isna().any():
         caption += " A mark at 0 has no speedup, and the table says why."
     if len(names) > len(COLOURS):

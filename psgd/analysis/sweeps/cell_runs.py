@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,10 @@ def check_cells(cells: Iterable[Cell]) -> None:
         checked.add(shape)
         with cell.named_in_errors():
             try:
-                if loaded != (cell.variant, data_key(cell)):
-                    problem = load_problem(_problem_of(cell), cell.options)
-                    loaded = cell.variant, data_key(cell)
-                make_plan(problem, None, _copied(cell.options))
+                source, options = _own_copy(cell)
+                if loaded != data_key(cell) or not isinstance(cell.problem, str):
+                    problem, loaded = load_problem(source, options), data_key(cell)
+                make_plan(problem, None, options)
             except InputError:
                 raise
             except Exception:
@@ -56,10 +56,7 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
     defaults = {"quiet": True} | (_SIMULATED_DEFAULTS if cell.simulated else {})
     place = {"out": folder, "resume": folder.exists()}
     try:
-        if hasattr(cell.options.get("optimizer"), "param_groups"):  # it must stay tied to the model's copy
-            problem, options = _copied((cell.problem, cell.options))
-        else:
-            problem, options = _problem_of(cell), _copied(cell.options)
+        problem, options = _own_copy(cell)
         with contextlib.suppress(Diverged):
             train_as(cell.problem if isinstance(cell.problem, str) else None, problem, defaults | options | place)
     except PsgdError as error:
@@ -69,22 +66,21 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
     return None
 
 
-def _copied(objects: Any) -> Any:
-    """Training changes a model and a rule, and each cell must start from the user's own."""
-    return cloudpickle.loads(cloudpickle.dumps(objects))
+def _own_copy(cell: Cell) -> tuple[Any, dict[str, Any]]:
+    """Training changes a model, its optimizer and a rule. Copied together, they stay tied to each other."""
+    problem, options = cloudpickle.loads(cloudpickle.dumps((cell.problem, cell.options)))
+    built_in = isinstance(problem, str) and problem in BUILT_IN
+    return _sharing_data(problem, options.get("seed", 0)) if built_in else problem, options
 
 
-def _problem_of(cell: Cell) -> Any:
-    if not isinstance(cell.problem, str):
-        return _copied(cell.problem)
-    if cell.problem not in BUILT_IN:
-        return cell.problem
-    build, seed = find(BUILT_IN[cell.problem]), cell.options.get("seed", 0)
+def _sharing_data(name: str, seed: int) -> Callable[..., Any]:
+    """A built-in problem's function, which reuses what its last call made."""
+    build = find(BUILT_IN[name])
 
     @functools.wraps(build)
     def build_once(**settings: Any) -> Any:
         # A NumPy problem draws its first iterate later, but a torch model is drawn with its problem.
-        for_any_seed = (cell.problem, repr(settings))
+        for_any_seed = (name, repr(settings))
         problem = _kept.get(for_any_seed) or _kept.get((*for_any_seed, seed))
         if problem is None:
             forget_data()
