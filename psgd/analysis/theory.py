@@ -42,7 +42,7 @@ def bound_curve(run: Run | str | os.PathLike[str]) -> tuple[str, np.ndarray, np.
     """
     run = _loaded(run)
     options = Options(**run.config["options"])
-    if not analysed_as(options) or any(of_options(options, run.config["samples"])):
+    if not (analysed_as(options) and options.plain_sgd) or any(of_options(options, run.config["samples"])):
         return None
     try:
         with case_of_run(run, {}) as case:

@@ -11,9 +11,11 @@ TOLERANCE = 1e-6  # a step that was set to a cap on another processor still meet
 
 
 def of_method(options: Options, method: str) -> Iterator[str]:
+    """After one of these, the other assumptions have no meaning."""
     if analysed_as(options) == method:
-        return
-    if options.algorithm in ("async-smg", "local-smg"):
+        if not options.plain_sgd:
+            yield "the server's step is not plain SGD"
+    elif options.algorithm in ("async-smg", "local-smg"):
         yield f"no theorem covers {options.algorithm}"
     elif method == ONE_COORDINATE and options.algorithm in ("incon", "hogwild"):
         yield f"an update writes {'a block' if options.write == 'block' else 'the whole vector'}; it needs {method}"
@@ -31,8 +33,6 @@ def of_options(options: Options, samples: int) -> Iterator[str]:
             yield f"{options.sampling} does not draw samples with replacement; it needs --sampling iid"
         if options.partition != "shared" and options.workers > 1:
             yield "workers own their rows, so their gradients are biased; it needs --partition shared"
-    if not options.plain_sgd:
-        yield "the server's step is not plain SGD"
     changes = {"--rule": options.rule, "--clip-grad-norm": options.clip_grad_norm, "--wire": options.wire != "exact"}
     yield from (f"{flag} changes the update" for flag, given in changes.items() if given)
 

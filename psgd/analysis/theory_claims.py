@@ -90,7 +90,7 @@ def _corollary(name: str, title: str, method: str, least_updates: Any, step: Any
         elif case.updates:
             lr = setting.samples_per_update * step(setting, case.updates)
             if not math.isclose(case.plan.lr, lr, rel_tol=broken.TOLERANCE):
-                yield f"its lr is {lr:.4g}, not {case.plan.lr:.4g}; it needs --lr-schedule {name}"
+                yield f"its lr is {lr:.4g}, not {case.plan.lr:.4g}; see --lr-schedule {name}"
 
     return Claim(
         title, method, "a bound that is free of the delay, and falls as K^(-1/2)", MEAN, _ASYNCHRONOUS_CONSTANTS,

@@ -59,7 +59,7 @@ class Measured:
         if self._knee() >= case.updates:
             yield f"The step stays at the cap until epoch {self._knee():,.0f}, so the 1/T rate cannot show yet."
         if MEAN in self.series and len(self.versions) < case.updates:
-            yield f"The mean is interpolated between {len(self._metrics):,} evaluations; --eval-every 1 takes them all."
+            yield f"The mean rests on {len(self._metrics):,} evaluations and misses fast falls; see --eval-every."
         rows, samples = case.options.eval_samples, case.plan.objective.samples
         if isinstance(rows, int) and rows < samples:
             yield f"grad_norm is that of {rows:,} of the {samples:,} rows; see --eval-samples."
@@ -81,9 +81,8 @@ def _running_mean(versions: np.ndarray, squares: np.ndarray, lrs: np.ndarray) ->
 
 
 def _sums_between(versions: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """From each evaluation up to the next, as a geometric series: a straight line would overstate a fast fall."""
-    counts, first, last = np.diff(versions), values[:-1], values[1:]
-    growth = np.log(last / first)
-    geometric = first * np.expm1(growth) / np.expm1(growth / counts)
-    straight = counts * first + (counts - 1) * (last - first) / 2
-    return np.where(counts == 1, first, np.where(np.isfinite(growth) & (growth != 0), geometric, straight))
+    """A version without an evaluation takes the next one's value.
+
+    Interpolating would spread the first gradient, which is often gone in a few updates, over a whole epoch.
+    """
+    return values[:-1] + (np.diff(versions) - 1) * values[1:]

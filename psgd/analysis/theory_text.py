@@ -50,9 +50,9 @@ def _constant(name: str, constant: Mapping[str, Any]) -> tuple[str, ...]:
 def _speedup(findings: Mapping[str, Any]) -> Iterator[str]:
     if speedup := findings["linear_speedup"]:
         verdict, delay = findings["theorems"][speedup["theorem"]], speedup["largest_delay"]
-        kept = "at no delay" if delay is None else f"up to a delay of {delay:,}"
+        kept = "does not promise it, even without delay," if delay is None else f"keeps it up to a delay of {delay:,}"
         updates, estimated = findings["setting"]["updates"], " (estimated)" * verdict["estimated"]
-        yield f"{verdict['title']} keeps it {kept} in {updates:,} updates{estimated}"
+        yield f"{verdict['title']} {kept} in {updates:,} updates{estimated}"
         if speedup["lr"] is not None:
             yield f"its lr, capped if need be, is {_short(speedup['lr'])}"
 

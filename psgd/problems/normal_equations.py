@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_QUICK_DIMENSION, _QUICK_PRODUCTS = 400, 300_000_000  # together, under a tenth of a second
+# Within these limits, solving takes about a tenth of a second at most.
+_QUICK_DIMENSION, _QUICK_DENSE_PRODUCTS, _QUICK_SPARSE_PRODUCTS = 400, 300_000_000, 10_000_000
 
 
 class Solution(NamedTuple):
@@ -33,6 +34,7 @@ def solve(features: Any, labels: np.ndarray) -> Solution:
 
 
 def solve_if_quick(features: Any, labels: np.ndarray) -> Solution | None:
-    dimension = features.shape[1]
-    quick = dimension <= _QUICK_DIMENSION and features.size * dimension <= _QUICK_PRODUCTS
+    products = features.size**2 / len(labels)  # a sparse matrix's size counts its stored entries
+    limit = _QUICK_DENSE_PRODUCTS if isinstance(features, np.ndarray) else _QUICK_SPARSE_PRODUCTS
+    quick = features.shape[1] <= _QUICK_DIMENSION and products <= limit
     return solve(features, labels) if quick else None

@@ -60,7 +60,7 @@ def with_theorem_step(options: Options, given: Mapping[str, Any], plan_for: Call
         raise InputError(f"--lr-schedule {name} chooses the step size itself; leave --lr out")
     method, choose = _THEOREMS[name]
     if analysed_as(options) != method:
-        raise InputError(f"--lr-schedule {name} is a result about {method}, and does not fit this {options.algorithm}")
+        raise InputError(f"--lr-schedule {name} comes from a theorem about {method}, and fits nothing else")
     if not options.plain_sgd:
         raise InputError(f"--lr-schedule {name} is for plain SGD, with no optimizer, momentum or weight decay")
     if not numbers:
