@@ -156,8 +156,10 @@ class Options:
         return {name: _recorded(getattr(self, name)) for name in FIELDS}
 
     def for_workers(self) -> "Options":
-        """Without the Python objects, which only the server uses."""
-        return dataclasses.replace(self, optimizer="sgd", rule=None, rule_arg=None, lr_scheduler=None, callback=None)
+        """Without the optimizer and the Python objects, which only the server uses."""
+        steps: dict[str, Any] = {"optimizer": "sgd", "momentum": None, "weight_decay": None, "lr": self.lr or 1.0}
+        objects = dict.fromkeys(("rule", "rule_arg", "lr_scheduler", "callback"))
+        return dataclasses.replace(self, **steps | objects)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}

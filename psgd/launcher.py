@@ -22,9 +22,9 @@ from typing import Any
 
 import psutil
 
-import psgd
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
+from psgd.problems.loading import is_torch_problem
 from psgd.runs.writer import mark_ended
 from psgd.runtimes import parcel
 from psgd.runtimes.launch_environment import for_own_ranks
@@ -95,7 +95,7 @@ class _Ranks:
         self._listener.listen(self._size)
         self._log = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         environment = for_own_ranks()
-        home = os.path.dirname(os.path.dirname(psgd.__file__))
+        home = os.path.dirname(os.path.dirname(__file__))
         if home != sysconfig.get_path("purelib"):  # so that the ranks run this psgd and no other
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
         # In a session of its own, Ctrl-C reaches only this process, which lets the server save first.
@@ -205,7 +205,7 @@ def _mpiexec() -> str:
 
 def _pack(plan: Plan, given: Mapping[str, Any]) -> int:
     settings = None
-    if "torch" in sys.modules:
+    if is_torch_problem(plan.problem):
         from psgd.pytorch.pickling import TorchSettings
 
         settings = TorchSettings()

@@ -79,6 +79,10 @@ class Coordinator:
         if self._last_evaluated < 0:
             self._evaluate()
 
+    def end(self) -> None:
+        """Let go of the runtime, which refers back to this, so that its vectors are freed at once."""
+        del self._workers, self._journal, self._decided
+
     def hand_out(self, now: float, just_one: bool = False) -> None:
         """Start every job that may start."""
         if now >= self._deadline:

@@ -57,8 +57,7 @@ class EpochWorker:
         else:
             loss = self._run_steps(turn, worker)
         result.parameters[:], result.extras[:], result.state[:] = self._x.values, state["u"], self._x.state
-        for counter, start in zip(result.counters, self.read.counters, strict=True):
-            counter -= start
+        result.state_since(self.read.counters_and_averages())
         return len(sampler.shards[worker]), result.loss_if_finite(loss)
 
     def evaluate(self) -> dict[str, float]:

@@ -1,14 +1,19 @@
 """The flat memory that weights and results live in.
 
-values   = parameters, then extras   one dtype; what rules and averaging work on
-buffers                              raw bytes; an applied job overwrites them
-counters                             integers; an applied job adds its increments
-marks                                results only: which parameters have a gradient
+    values   = parameters, then extras   one dtype; what rules and averaging work on
+    buffers                              raw bytes; an applied job overwrites them
+    averages                             running averages; an applied job continues them
+    counters                             integers; an applied job adds its increments
+    marks                                results only: which parameters have a gradient
+
+Buffers, averages and counters together are the `state`. A job that takes k steps of a running average b
+returns r = b_new − decay^k b_read, and the server sets b ← decay^k b + r. That is the serial recurrence at
+any delay. Overwriting b would slow it by a factor of the delay, and adding b_new − b_read would diverge.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +36,12 @@ class Segment(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
+class Average(NamedTuple):
+    segment: Segment
+    decay: float
+    counter: str  # the int64 counter of its steps
+
+
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
@@ -50,10 +61,12 @@ class Layout:
         parameters: Sequence[Segment],
         buffers: Sequence[Segment] = (),
         counters: Sequence[Segment] = (),
+        averages: Sequence[Average] = (),
         marks: int = 0,
         extras: int = 0,
     ) -> None:
         self.parameters, self.buffers, self.counters = tuple(parameters), tuple(buffers), tuple(counters)
+        self.averages = tuple(averages)
         self.dtype = parameters[0].dtype
         self.dimension = sum(segment.size for segment in parameters)
         self.spans: dict[str, slice] = {}
@@ -61,11 +74,28 @@ class Layout:
         self.value_region = self._place(parameters, spare=extras * self.dtype.itemsize)
         # Widest first, so that every segment is aligned to its own items without padding.
         self.buffer_region = self._place(sorted(buffers, key=lambda segment: -segment.dtype.itemsize))
-        self.counter_regions = {
-            dtype: self._place([segment for segment in counters if segment.dtype == dtype])
-            for dtype in dict.fromkeys(segment.dtype for segment in counters)
-        }
+        self.counter_regions = self._place_by_dtype(counters)
+        self.average_regions = self._place_by_dtype([average.segment for average in averages])
         self.mark_region = self._place((), spare=marks)
+        self.state_region = slice(self.buffer_region.start, self.mark_region.start)
+        self._decays = [self._per_element(dtype, lambda average: average.decay) for dtype in self.average_regions]
+        self._steps_at = [
+            self._per_element(dtype, lambda average: self.spans[average.counter].start // 8)
+            for dtype in self.average_regions
+        ]
+
+    def kept_parts(self, result: np.ndarray) -> list[np.ndarray]:
+        """decay^k for each element of each region of averages, from the increments in a result's bytes."""
+        steps = result.view(np.int64)
+        return [decays ** steps[places] for decays, places in zip(self._decays, self._steps_at, strict=True)]
+
+    def _per_element(self, dtype: np.dtype, figure: Callable[[Average], float]) -> np.ndarray:
+        chosen = [average for average in self.averages if average.segment.dtype == dtype]
+        return np.repeat(list(map(figure, chosen)), [average.segment.size for average in chosen])
+
+    def _place_by_dtype(self, segments: Sequence[Segment]) -> dict[np.dtype, slice]:
+        dtypes = dict.fromkeys(segment.dtype for segment in segments)
+        return {dtype: self._place([segment for segment in segments if segment.dtype == dtype]) for dtype in dtypes}
 
     def _place(self, segments: Sequence[Segment], spare: int = 0) -> slice:
         start = end = self.nbytes
@@ -76,11 +106,11 @@ class Layout:
         return slice(start, end + spare)
 
     def with_extras(self, extras: int) -> "Layout":
-        return Layout(self.parameters, self.buffers, self.counters, extras=extras)
+        return Layout(self.parameters, self.buffers, self.counters, self.averages, extras=extras)
 
     def describe(self) -> dict[str, str]:
         """Each segment's dtype and shape by name, to tell one model from another."""
-        segments = self.parameters + self.buffers + self.counters
+        segments = (*self.parameters, *self.buffers, *self.counters, *(average.segment for average in self.averages))
         return {segment.name: f"{segment.dtype}{list(segment.shape)}" for segment in segments}
 
     def blocks(self, count: int) -> list[slice]:
@@ -101,18 +131,30 @@ class Vector:
         self.extras = self.values[layout.dimension :]
         self.buffers = self.raw[layout.buffer_region]
         self.counters = [self.raw[region].view(dtype) for dtype, region in layout.counter_regions.items()]
+        self.averages = [self.raw[region].view(dtype) for dtype, region in layout.average_regions.items()]
         self.marks = self.raw[layout.mark_region]
-        self.state = self.raw[layout.buffer_region.start : layout.mark_region.start]
+        self.state = self.raw[layout.state_region]
         self.has_state = self.state.size > 0
 
     def absorb_state(self, result: "Vector") -> None:
-        """Take a result's buffers and counter increments.
-
-        Adding the buffers' differences too would be a delayed recursion, which diverges at large delays.
-        """
         self.buffers[:] = result.buffers
         for counter, increment in zip(self.counters, result.counters, strict=True):
             counter += increment
+        for average, kept, news in zip(
+            self.averages, result.layout.kept_parts(result.raw), result.averages, strict=True
+        ):
+            average[:] = kept * average + news
+
+    def counters_and_averages(self) -> list[np.ndarray]:
+        return [part.copy() for part in (*self.counters, *self.averages)]
+
+    def state_since(self, start: list[np.ndarray]) -> None:
+        """Turn the state into what `absorb_state` takes, given `counters_and_averages` as they were read."""
+        for counter, read in zip(self.counters, start, strict=False):
+            counter -= read
+        reads = start[len(self.counters) :]
+        for average, kept, read in zip(self.averages, self.layout.kept_parts(self.raw), reads, strict=True):
+            average[:] = average - kept * read
 
     def loss_if_finite(self, loss: float) -> float:
         """NaN unless both the loss and this result are finite. One dot product is the cheapest test."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -62,10 +62,9 @@ class Objective(ABC):
         """Choose this worker's device, and return its name."""
         return "cpu"
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Around all computing: afterwards the user's objects are as they were, and unbound."""
-        yield
+    @abstractmethod
+    def borrowed(self) -> AbstractContextManager[None]:
+        """Around all computing: afterwards the user's objects are as they were, and nothing is bound."""
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

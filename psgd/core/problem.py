@@ -1,6 +1,7 @@
 """Objectives written in NumPy: the protocol, and its adapter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -74,6 +75,13 @@ class NumpyObjective(Objective):
         if labels.shape != (self.samples,):
             raise InputError("a partition by label needs a problem with `labels`, one for each row")
         return labels
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._x = self._out = self._own
 
     def bind(self, read: Vector, result: Vector) -> None:
         self._x, self._out = read.parameters[:], result.parameters

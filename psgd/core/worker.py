@@ -55,15 +55,14 @@ class Worker:
         if result.has_state:
             # Copied once, since under hogwild the read goes on changing.
             result.state[:] = self.read.state
-            counted = [counter.copy() for counter in result.counters]
+            start = result.counters_and_averages()
         if self._narrow_wire:
             round_to_wire(self.read.values)
         loss = self.objective.gradient(rows, self._start_stream(number))
         if self._narrow_wire:
             round_to_wire(result.values)
         if result.has_state:
-            for counter, start in zip(result.counters, counted, strict=True):
-                counter -= start
+            result.state_since(start)
         return len(rows), result.loss_if_finite(loss)
 
     def evaluate(self) -> dict[str, float]:

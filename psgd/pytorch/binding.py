@@ -121,8 +121,7 @@ class Binding:
         device: torch.device,
     ) -> tuple[Callable[[slice], torch.Tensor], Callable[[slice], torch.Tensor]]:
         layout = self._flat.layout
-        computed = slice(0, layout.mark_region.start)
-        state = slice(layout.buffer_region.start, computed.stop)
+        computed, state = slice(0, layout.state_region.stop), layout.state_region
         read, result = (
             cut_read(layout.value_region).to(device, copy=True),
             cut_result(computed).to(device, copy=True),

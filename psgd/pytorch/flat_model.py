@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from psgd.core.layout import Layout, Segment
+from psgd.core.layout import Average, Layout, Segment
 from psgd.errors import InputError
 from psgd.pytorch.tensors import numpy_dtype
 
@@ -68,10 +68,13 @@ class FlatModel:
             self.slots.append(Slot(name, tuple(parameter.shape), strides, span, rows))
         self.buffers = _persistent_buffers(model)
         segments = [Segment(b.name, tuple(b.tensor.shape), numpy_dtype(b.tensor.dtype)) for b in self.buffers]
+        averages = [average for pair in zip(self.buffers, segments, strict=True) if (average := _as_average(*pair))]
+        segments = [segment for segment in segments if segment not in {average.segment for average in averages}]
         self.layout = Layout(
             [Segment(slot.name, slot.shape, numpy_dtype(self.dtype)) for slot in self.slots],
             buffers=[segment for segment in segments if segment.dtype not in (np.int32, np.int64)],
             counters=[segment for segment in segments if segment.dtype in (np.int32, np.int64)],
+            averages=averages,
             marks=marks,
         )
 
@@ -82,6 +85,16 @@ class FlatModel:
 
     def buffer_views(self, cut: Callable[[slice], torch.Tensor], layout: Layout) -> list[torch.Tensor]:
         return [cut(layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
+
+
+def _as_average(buffer: Buffer, segment: Segment) -> Average | None:
+    """BatchNorm's statistics, whose recurrence is known."""
+    module = buffer.module
+    if not isinstance(module, nn.modules.batchnorm._BatchNorm) or module.momentum is None:
+        return None
+    if buffer.attribute not in ("running_mean", "running_var") or module.num_batches_tracked is None:
+        return None
+    return Average(segment, 1.0 - module.momentum, buffer.name.removesuffix(buffer.attribute) + "num_batches_tracked")
 
 
 def _is_sparse_embedding(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
 from psgd.pytorch.flat_model import FlatModel
 from psgd.pytorch.problem import TorchProblem
-from psgd.pytorch.tensors import to_array, to_device, to_tensor
+from psgd.pytorch.tensors import to_array, to_arrays, to_device, to_tensor
 
 
 class TorchObjective(Objective):
@@ -73,7 +73,10 @@ class TorchObjective(Objective):
             if not self.model.training:
                 self.model.train()
             criterion.to(self._device)
-            yield
+            try:
+                yield
+            finally:
+                vars(self).pop("_binding", None)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -117,7 +120,7 @@ class TorchObjective(Objective):
                 figures = {name: means[name] for name in self.problem.metrics}
             else:
                 figures = {}
-            return figures | dict(self.problem.evaluate(self.model) if self.problem.evaluate else {})
+            return figures | to_arrays(self.problem.evaluate(self.model) if self.problem.evaluate else {})
 
     def _means(self, batches: Batches, rows: np.ndarray) -> dict[str, float]:
         sums: defaultdict[str, float] = defaultdict(float)

@@ -86,7 +86,7 @@ def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
     """The optimizer that `TorchOptimizer` described, if it is one of torch's own."""
     module, _, name = record["optimizer"].rpartition(".")
     kind = getattr(torch.optim, name, None)
-    if not (module.startswith("torch.optim.") and isinstance(kind, type) and issubclass(kind, Optimizer)):
+    if not (f"{module}.".startswith("torch.optim.") and isinstance(kind, type) and issubclass(kind, Optimizer)):
         return None
 
     def build(parameters: list[nn.Parameter]) -> Optimizer:

@@ -42,7 +42,7 @@ class Run:
         import pandas as pd
 
         with reading(self.folder.metrics):
-            return pd.read_csv(self.folder.metrics, float_precision="round_trip")
+            return pd.read_csv(self.folder.metrics)
 
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:

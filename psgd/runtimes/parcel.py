@@ -1,10 +1,12 @@
 """Handing a problem to other processes on this host. Its large arrays are mapped, so all share one copy."""
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -27,6 +29,8 @@ class _Pickler(cloudpickle.Pickler):
             self._reduce_torch = TorchReducer()
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.filename and obj.mode != "c":
             order = "C" if obj.flags.c_contiguous else "F"
             return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)

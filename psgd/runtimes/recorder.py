@@ -77,6 +77,7 @@ class Recorder:
                 self._save_what_is_left()
             outcome = self._summarise(failed or Outcome(coordinator.status or FAILED, coordinator.reason))
         finally:
+            coordinator.end()
             self._writer.close()
         self._watcher.ended(outcome)
         return outcome

@@ -36,7 +36,8 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = Options(**saved)
     if options.synchronous:
         left_out |= {"aggregate", "max_delay"}
-    elif options.max_delay == default_bound(options):
+    elif options.max_delay == default_bound(options) and given.get("workers", 0) > options.workers:
+        # The default bound grows with the workers. It never shrinks, so it holds for the whole ledger.
         left_out.add("max_delay")
     spec = given.get("lr_schedule", options.lr_schedule)
     if from_theorem(spec) or not isinstance(given.get("optimizer", ""), str):

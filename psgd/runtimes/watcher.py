@@ -1,5 +1,6 @@
 """The user's side of a run: the progress bar, the callback, and Ctrl-C."""
 
+import math
 import signal
 import sys
 import threading
@@ -74,14 +75,12 @@ class Console(Watcher):
         print(f"psgd: {text}", file=sys.stderr, flush=True)
 
     def progress(self, progress: Progress) -> None:
-        if self._quiet:
+        if self._quiet or math.isnan(progress.loss):
             return
+        figures = f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})"
         if self._bar is None:
-            self._bar = self._new_bar(progress)
-        self._bar.set_postfix_str(
-            f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})",
-            refresh=False,
-        )
+            self._bar = self._new_bar(progress, figures)
+        self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update(progress.updates - self._bar.n)
 
     def evaluated(self, row: dict[str, float]) -> None:
@@ -93,7 +92,7 @@ class Console(Watcher):
             self._bar.close()
             self._bar = None
 
-    def _new_bar(self, progress: Progress) -> Any:
+    def _new_bar(self, progress: Progress, figures: str) -> Any:
         from tqdm import tqdm
 
         class Bar(tqdm):
@@ -103,7 +102,7 @@ class Console(Watcher):
         interval = 0.1 if self._is_watched() else _SECONDS_BETWEEN_LOG_LINES
         return Bar(
             total=progress.total, initial=progress.updates, unit=" updates", mininterval=interval, miniters=1,
-            dynamic_ncols=not self._under_launcher, ncols=100, delay=1e-3,
+            ncols=None if sys.stderr.isatty() and not self._under_launcher else 120, postfix=figures,
         )  # fmt: skip
 
     def _is_watched(self) -> bool:

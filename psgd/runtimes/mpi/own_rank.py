@@ -71,6 +71,7 @@ def main(address: str) -> None:
         for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
             os.dup2(handle := recv_handle(parent), stream.fileno())
             os.close(handle)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     except (EOFError, OSError):  # the parent is dead, and could not tidy up
         shutil.rmtree(os.path.dirname(address), ignore_errors=True)
         raise SystemExit(1) from None

@@ -1,6 +1,7 @@
 """This process's life as an MPI rank: joining the job, and leaving it without hanging the others."""
 
 import atexit
+import os
 import sys
 import time
 from types import TracebackType
@@ -51,7 +52,7 @@ class Process:
         sys.stderr.flush()
         time.sleep(_FLUSH_SECONDS)
         MPI.COMM_WORLD.Abort(status)
-        raise SystemExit(status)
+        os._exit(status)  # MPICH's Abort may return
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
         self.exit_status = 1

@@ -1,11 +1,12 @@
 """One run on one rank, from the first handshake to the weights that every rank returns."""
 
+import gc
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from psgd.config import PROBLEM_OPTIONS, check
-from psgd.core.coordinator import FAILED, FINISHED, STOPPED, Coordinator
+from psgd.core.coordinator import FAILED, FINISHED, STOPPED
 from psgd.core.objective import Weights
 from psgd.runtimes import provenance, resuming
 from psgd.runtimes.mpi import roll_call, worker_loop
@@ -27,6 +28,8 @@ class Session:
     """Every rank takes the same steps. Rank 0's options, data and first weights hold for all."""
 
     plan: Plan  # once the run has got that far
+    _coordinator: Any  # on rank 0
+    _worker: Any  # on the others
 
     def __init__(self, watcher: Watcher) -> None:
         PROCESS.join()
@@ -46,6 +49,8 @@ class Session:
         except Ended as ended:
             outcome = ended.outcome
         self._world.close()
+        self._coordinator = self._worker = None
+        gc.collect()  # the run's parts refer to each other, and hold the shared memory until they are freed
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
         return outcome
 
@@ -58,11 +63,12 @@ class Session:
         self._places = world.together(roll_call.Whereabouts.here)
 
         def settle_options() -> dict[str, Any]:
-            settled.update(resuming.with_saved_options(check(given)))
-            if not (settled.get("simulate") or settled.get("algorithm") == "smg"):
-                if int(given.get("workers") or world.size - 1) != world.size - 1:
-                    self._watcher.notice(f"using the launcher's {world.size - 1} workers, not {given['workers']}")
-                settled["workers"] = world.size - 1
+            own, workers = check(given), world.size - 1
+            if not (own.get("simulate") or own.get("algorithm") == "smg"):
+                if own.get("workers", workers) != workers:
+                    self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
+                own["workers"] = workers
+            settled.update(resuming.with_saved_options(own))
             return {key: settled[key] for key in ("seed", *PROBLEM_OPTIONS) if key in settled}
 
         def lead() -> tuple[Any, dict[str, Any]]:
@@ -105,13 +111,11 @@ class Session:
         plan, rank, details = self.plan, self._world.rank, {}
         hogwild = plan.options.algorithm == "hogwild"
         if self.is_main:
-            self._coordinator: Coordinator = plan.coordinator(
-                plan.initial_vector(link.region.iterate if hogwild else None)
-            )
+            self._coordinator = plan.coordinator(plan.initial_vector(link.region.iterate if hogwild else None))
         else:
             workers_here = [other for other in roll_call.neighbours(self._places, rank) if other]
             details = {"device": plan.objective.place(workers_here.index(rank)), "transport": link.name}
-            self._worker: Any = plan.worker()
+            self._worker = plan.worker()
             cleanup.enter_context(self._worker.working(link.read, link.result))
             if hogwild:
                 worker_loop.prepare_hogwild(link, self._worker)

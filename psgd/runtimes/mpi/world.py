@@ -18,7 +18,7 @@ from mpi4py.util import pkl5  # isort: skip
 
 Value = TypeVar("Value")
 
-GRACE = 3.0  # seconds that a busy rank gets to stop, once the run has failed
+GRACE = 2.0  # seconds that a busy rank gets to stop, once the run has failed
 _SET_UP_PATIENCE = 3600.0  # seconds that rank 0 waits for the slowest rank to load its data
 _OBJECT_TAG = 0
 

@@ -1,0 +1,45 @@
+"""What the benchmarks share: medians over interleaved rounds, throwaway runs, and tables."""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import psgd
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def medians(measures: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
+    """Each round takes every measure once, so that a drift of the machine falls on all alike."""
+    figures: dict[Key, list[float]] = {key: [] for key in measures}
+    for _ in range(rounds):
+        for key, measure in measures.items():
+            figures[key].append(measure())
+            print(f"  {key}: {figures[key][-1]:.5g}", file=sys.stderr, flush=True)
+    return {key: statistics.median(found) for key, found in figures.items()}
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def summary_of(problem: Any, **options: Any) -> dict[str, Any]:
+    """Of a run with the bound and the ledger on, and with no evaluation while its clock runs."""
+    with tempfile.TemporaryDirectory() as out:
+        return psgd.train(
+            problem, **{"out": out, "quiet": True, "eval_every": "never", "eval_samples": 32} | options
+        ).summary
+
+
+def rate_of(problem: Any, **options: Any) -> float:
+    return summary_of(problem, **options)["gradients_per_second"]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")

@@ -1,0 +1,116 @@
+"""The models and data that psgd and its peers are timed on, written as a user would write them."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from psgd.problems.lenet import lenet as built_in_lenet
+
+# Where Debian's dataset-fashion-mnist puts its files.
+FASHION = os.environ.get("FASHION", "/usr/share/datasets/fashion-mnist")
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    loss: nn.Module
+    data: Any
+    batch_size: int
+
+
+def _dense(*widths: int, activation: type[nn.Module]) -> nn.Module:
+    layers = [[nn.Linear(*pair), activation()] for pair in zip(widths, widths[1:], strict=False)]  # noqa: RUF007
+    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+
+
+def mlp() -> Workload:
+    """46,380 parameters."""
+    teacher, student = (_dense(400, 100, 50, 20, 10, activation=nn.Tanh) for _ in range(2))
+    inputs = torch.randn(50_000, 400)
+    return Workload(student, nn.MSELoss(), TensorDataset(inputs, teacher(inputs).detach()), 32)
+
+
+def lenet() -> Workload:
+    """431,080 parameters, on Fashion-MNIST."""
+    problem = built_in_lenet(FASHION)
+    return Workload(problem.model, nn.CrossEntropyLoss(), problem.train_data, 60)
+
+
+class _Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(1000, 128), nn.Linear(128, 10)
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)))
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.words(words)).mean(1))
+
+
+def transformer() -> Workload:
+    """525,834 parameters, on sequences of 32 random tokens."""
+    words = torch.randint(1000, (20_000, 32))
+    return Workload(_Transformer(), nn.CrossEntropyLoss(), TensorDataset(words, words[:, 0] % 10), 16)
+
+
+def wide() -> Workload:
+    """10,020,874 parameters with little arithmetic for each, which is the hardest case for a server."""
+    data = TensorDataset(torch.randn(10_000, 784), torch.randint(10, (10_000,)))
+    return Workload(_dense(784, 2048, 2048, 2048, 10, activation=nn.ReLU), nn.CrossEntropyLoss(), data, 32)
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.long = nn.Sequential(
+            _convolution(inputs, outputs, 3, stride), nn.ReLU(), _convolution(outputs, outputs, 3)
+        )
+        self.short = nn.Identity() if stride == 1 else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.long(images) + self.short(images))
+
+
+def resnet() -> Workload:
+    """ResNet-18 with 10 classes, 11,181,642 parameters, on random 32×32 images."""
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    model = nn.Sequential(
+        _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), *map(_Residual, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10),
+    )  # fmt: skip
+    data = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,)))
+    return Workload(model, nn.CrossEntropyLoss(), data, 32)
+
+
+class _NoisySamples(Dataset):
+    def __init__(self, data: TensorDataset) -> None:
+        self.inputs, self.targets = data.tensors
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs[row] + 0.01 * torch.randn(400), self.targets[row]
+
+
+def dataset() -> Workload:
+    """`mlp`, from a Dataset class that augments one sample at a time."""
+    workload = mlp()
+    return workload._replace(data=_NoisySamples(workload.data))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    make.__name__: make for make in (mlp, lenet, transformer, wide, resnet, dataset)
+}
+
+
+def build(name: str, seed: int = 0) -> Workload:
+    torch.manual_seed(seed)
+    return WORKLOADS[name]()

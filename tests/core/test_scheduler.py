@@ -1,0 +1,120 @@
+import itertools
+import random
+
+import pytest
+
+from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
+
+POLICIES = {"wait": WaitScheduler, "drop": DropScheduler}
+
+
+class Drive:
+    """Takes a scheduler to its fence, with arrivals and losses in a seeded order, and checks each decision."""
+
+    def __init__(self, scheduler, max_delay, rng, speeds, losses=0.0):
+        self.scheduler, self.max_delay, self.rng, self.speeds, self.losses = scheduler, max_delay, rng, speeds, losses
+        self.running, self.applied, self.dropped, self.update_sizes = [], [], [], []
+
+    def to(self, fence):
+        scheduler = self.scheduler
+        scheduler.fence = fence
+        for _ in range(1000 * (fence + 1)):
+            self.running += iter(scheduler.start, None)
+            if scheduler.drained:
+                assert scheduler.filled == 0
+                return
+            assert self.running, "nothing is running, and nothing may start"
+            assert len({job.worker for job in self.running}) == len(self.running)
+            if scheduler.undecided and self.rng.random() < self.losses:
+                job = self.rng.choice(list(scheduler.undecided.values()))
+                scheduler.lose(job)
+                if job not in self.running:  # it was held, so its worker has answered already
+                    scheduler.give_back(job.worker)
+                self.settle(scheduler.next_held())
+            else:
+                (job,) = self.rng.choices(self.running, [self.speeds[job.worker] for job in self.running])
+                self.running.remove(job)
+                self.settle(scheduler.arrive(job))
+        pytest.fail("no progress")
+
+    def settle(self, job):
+        scheduler = self.scheduler
+        while job is not None:
+            assert 0 <= scheduler.version - job.read_version <= self.max_delay
+            self.applied.append(job)
+            if scheduler.update_ready:
+                assert scheduler.filled == scheduler.aggregate or len(self.applied) == scheduler.fence
+                self.update_sizes.append(scheduler.filled)
+                for late in scheduler.advance():
+                    assert scheduler.version == late.read_version + self.max_delay + 1
+                    self.dropped.append(late)
+            job = scheduler.next_held()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("own_rows", [False, True])
+@pytest.mark.parametrize("losses", [0.0, 0.1])
+def test_bound_is_kept_and_every_job_applied_once(policy, own_rows, losses):
+    for seed in range(400):
+        rng = random.Random(seed)
+        workers, aggregate, max_delay = rng.randint(1, 9), rng.choice([1, 1, 2, 3, 7]), rng.choice([0, 1, 2, 3, 8, 20])
+        speeds = [rng.choice([1, 1, 1, 0.2, 0.01]) for _ in range(workers)]
+        drive = Drive(POLICIES[policy](workers, aggregate, own_rows, max_delay), max_delay, rng, speeds, losses)
+        for fence in itertools.accumulate(rng.randint(1, 40) for _ in range(3)):
+            drive.to(fence)
+            assert sorted(job.number for job in drive.applied) == list(range(fence)), seed
+        assert policy == "drop" or not drive.dropped
+        if own_rows:
+            for worker in range(workers):
+                turns = [job.turn for job in drive.applied if job.worker == worker]
+                assert turns == list(range(len(turns))), seed
+
+
+def test_without_a_bound_a_straggler_goes_far_past_any():
+    drive = Drive(Scheduler(4, 1), 8, random.Random(0), [1, 1, 1, 0.01])
+    with pytest.raises(AssertionError):
+        drive.to(500)
+
+
+@pytest.mark.parametrize(("workers", "aggregate", "max_delay"), [(8, 1, 2), (8, 2, 1), (3, 1, 9), (4, 4, 0)])
+def test_as_many_workers_start_as_the_bound_allows(workers, aggregate, max_delay):
+    scheduler = WaitScheduler(workers, aggregate, False, max_delay)
+    scheduler.fence = 100
+    assert len(list(iter(scheduler.start, None))) == min(workers, (max_delay + 1) * aggregate)
+
+
+def test_wait_holds_a_fast_result_for_a_straggler_and_restarts_in_order_of_arrival():
+    scheduler = WaitScheduler(2, 1, False, max_delay=1)
+    scheduler.fence = 10
+    slow, fast = scheduler.start(), scheduler.start()
+    assert scheduler.arrive(fast) is None  # update 0 is the slow job's last chance
+    assert scheduler.start() is None
+    assert scheduler.arrive(slow) is slow
+    scheduler.advance()
+    assert scheduler.next_held() is fast
+    scheduler.advance()
+    assert [job.worker for job in iter(scheduler.start, None)] == [fast.worker, slow.worker]
+
+
+def test_a_dropped_job_goes_to_another_worker_and_its_late_reply_is_ignored():
+    scheduler = DropScheduler(2, 1, False, max_delay=0)
+    scheduler.fence = 10
+    slow, fast = scheduler.start(), scheduler.start()
+    assert scheduler.arrive(fast) is fast
+    assert scheduler.advance() == [slow]
+    assert scheduler.arrive(slow) is None
+    again, fresh = scheduler.start(), scheduler.start()
+    assert (again.number, again.worker) == (slow.number, fast.worker)
+    assert (fresh.number, fresh.worker) == (2, slow.worker)
+
+
+def test_dropped_jobs_do_not_pile_up():
+    scheduler = DropScheduler(8, 1, False, max_delay=0)
+    scheduler.fence = 10**9
+    for _ in range(2000):
+        first, *others = iter(scheduler.start, None)
+        scheduler.arrive(first)
+        scheduler.advance()
+        for job in others:
+            scheduler.arrive(job)
+    assert scheduler.next_number - scheduler.version <= 3 * 8

@@ -1,0 +1,248 @@
+"""Every rank runs each test, as in a user's script under mpiexec. Rank 0 serves four workers."""
+
+import os
+import resource
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import psgd
+from psgd.runtimes.mpi import messages
+from tests.pytorch.models import blobs, small_cnn
+from tests.support import Counting, Line, Ones, applied, audit
+
+pytestmark = pytest.mark.mpi(min_size=5)
+TRANSPORTS = ["auto", "messages", "mixed"]
+
+
+def cnn_problem(seed=0):
+    return psgd.TorchProblem(small_cnn(seed=seed), torch.nn.CrossEntropyLoss(), blobs(96), blobs(30, seed=1))
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("algorithm", ["con", "incon", "sync", "async-smg", "local-smg"])
+def test_a_real_run_equals_its_replay(train, algorithm, transport):
+    problem = cnn_problem()
+    options = {"optimizer": "adam"} if "smg" not in algorithm else {}
+    run = train(problem, transport, algorithm=algorithm, epochs=3, batch_size=8, **options)
+    assert run.summary["loss"] < 1.1 and run.summary["epochs"] == 3
+    np.testing.assert_equal({name: t.numpy() for name, t in problem.model.state_dict().items()}, run.weights)
+    if run.is_main:
+        audit(run, jobs=12 if algorithm == "local-smg" else 36)
+        assert applied(run).worker.nunique() == 4
+        assert problem.model[0].num_batches_tracked == 36
+        shared = {"auto": 4, "messages": 0, "mixed": 2}[transport]
+        assert [r["transport"] for r in run.config["ranks"][1:]] == ["shared memory"] * shared + ["messages"] * (
+            4 - shared
+        )
+        assert psgd.replay(run, cnn_problem(seed=1)).identical
+
+
+@pytest.mark.parametrize("transport", ["auto", "messages"])
+@pytest.mark.parametrize("on_stale", ["wait", "drop"])
+@pytest.mark.parametrize("max_delay", [0, 2, 8])
+def test_a_worker_that_is_20_times_slower_never_breaks_the_bound(train, max_delay, on_stale, transport):
+    times = [0.002, 0.002, 0.002, 0.04]
+    run = train(
+        Line(), transport, worker_time=times, max_delay=max_delay, on_stale=on_stale, updates=40, eval_every="never"
+    )
+    if run.is_main:
+        audit(run, jobs=40)
+        assert (run.summary["gradients_dropped"] > 0) == (on_stale == "drop")
+        assert on_stale == "drop" or applied(run).worker.nunique() == 4
+        assert psgd.replay(run, Line()).identical
+
+
+@pytest.mark.parametrize("transport", ["auto", "messages"])
+def test_a_consistent_read_is_always_uniform_and_an_inconsistent_one_matches_no_iterate(train, transport):
+    options = {"lr": 1, "updates": 300, "eval_every": "never", "blocks": 64}
+    consistent = train(Ones(1_000_000), transport, **options)
+    inconsistent = train(Ones(1_000_000), transport, algorithm="incon", **options)
+    if consistent.is_main:
+        assert consistent.ledger.loss.max() == 0 < inconsistent.ledger.loss.max()
+        versions = np.array([row.split() for row in inconsistent.ledger.block_versions], int)
+        assert (np.ptp(versions, axis=1) == inconsistent.ledger.loss).all()
+        assert (versions.min(1) == inconsistent.ledger.read_version).all()
+        audit(inconsistent)
+
+
+class Tracer:
+    """Each job writes one coordinate of its own, and reports how many writes it can see."""
+
+    samples, uses_global_generators = 400, False
+
+    def initial(self, rng):
+        return np.zeros(self.samples)
+
+    def gradient(self, x, rows, rng, out):
+        seen = np.count_nonzero(x)
+        out[:] = 0
+        out[rows[0]] = -1
+        return seen
+
+
+@pytest.mark.parametrize("on_stale", ["wait", "drop"])
+@pytest.mark.parametrize("max_delay", [0, 3, 18])
+def test_hogwild_sees_at_least_the_writes_that_its_ledger_claims(train, max_delay, on_stale):
+    run = train(Tracer(), algorithm="hogwild", max_delay=max_delay, on_stale=on_stale, batch_size=1, lr=1, epochs=1)
+    # Two writes at once can undo each other's coordinate, since each stores the whole vector.
+    undone = 400 - np.count_nonzero(run.weights["x"])
+    assert undone == 0 if max_delay == 0 else undone < 40
+    if run.is_main:
+        audit(run, jobs=400)
+        assert (applied(run).loss >= applied(run).read_version - undone - 1 * (max_delay > 0)).all()
+        with pytest.raises(psgd.InputError, match="hogwild run cannot be replayed"):
+            psgd.replay(run, Tracer())
+
+
+def test_hogwild_trains_a_cnn_on_one_host_only(train):
+    problem = cnn_problem()
+    run = train(problem, algorithm="hogwild", epochs=8, batch_size=8, lr=0.03)
+    assert run.summary["test_accuracy"] > 0.8 and problem.model[0].num_batches_tracked == 96
+    with pytest.raises(psgd.InputError, match="one Linux host"):
+        train(problem, "mixed", algorithm="hogwild")
+
+
+def test_each_epoch_covers_each_sample_once(train):
+    run = train(Counting(103), batch_size=10, epochs=3, lr=1)
+    if run.is_main:
+        assert sorted(applied(run).samples) == [3] * 3 + [10] * 30
+    assert run.weights["x"].sum() == pytest.approx(33) and run.weights["x"].min() == pytest.approx(0.3)
+    np.testing.assert_allclose(train(Counting(3), batch_size=1, aggregate=4, epochs=4, lr=1).weights["x"], 1)
+
+
+def test_rank_0s_weights_and_options_hold_for_all(train, rank):
+    problem = cnn_problem(seed=rank)
+    problem.model[1].requires_grad_(False)
+    run = train(problem, updates=8, seed=rank, batch_size=4 + rank)
+    assert problem.model[1].weight.equal(small_cnn(seed=0)[1].weight) and run.is_main == (rank == 0)
+    assert not run.is_main or psgd.replay(run, problem).identical
+
+
+def test_ranks_whose_data_differ_are_refused(train, rank, tmp_path):
+    problem = cnn_problem()
+    torch.manual_seed(rank)
+    problem.train_data, _ = torch.utils.data.random_split(blobs(96), [90, 6])
+    with pytest.raises(psgd.InputError, match=r"the ranks' data differ, in train_data.*random_split"):
+        train(problem)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("wire", ["exact", "bfloat16"])
+def test_a_vector_longer_than_one_message_arrives_whole(train, monkeypatch, wire):
+    monkeypatch.setattr(messages, "CHUNK_BYTES", 100)
+    run = train(cnn_problem(), "mixed", updates=30, wire=wire, rule="dc-asgd")
+    assert not run.is_main or psgd.replay(run, cnn_problem()).identical
+
+
+def test_without_room_for_shared_memory_messages_are_used(train):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, before[1]))
+    try:
+        run = train(Ones(100_000), updates=10)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert {rank.get("transport") for rank in run.config["ranks"][1:]} == {"messages"}
+
+
+class Faulty(Line):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.calls = fault, 0
+
+    def gradient(self, x, rows, rng, out):
+        self.calls += 1
+        return super().gradient(x, rows, rng, out) * (self.fault() if self.calls == 8 else 1)
+
+
+@pytest.mark.parametrize("transport", ["auto", "messages"])
+def test_a_megabyte_of_error_text_reaches_every_rank_whole(train, rank, transport):
+    def fault():
+        if rank == 3:
+            raise ValueError("x" * 10**6 + "!")
+        return 1
+
+    with pytest.raises(psgd.RunFailed) as caught:
+        train(Faulty(fault), transport, updates=10**6)
+    assert str(caught.value).startswith("rank 3 on ") and str(caught.value).endswith("x" * 10**6 + "!")
+    assert caught.value.run.status == "failed"
+
+
+def test_a_nan_raises_on_every_rank_and_leaves_the_model_as_it_was(train):
+    problem, calls = cnn_problem(), iter(range(10))
+    problem.loss_fn = lambda output, target: output.square().mean() * (np.nan if next(calls, None) is None else 1)
+    with pytest.raises(psgd.Diverged):
+        train(problem, epochs=50)
+    torch.testing.assert_close(problem.model.state_dict(), small_cnn().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("transport", ["auto", "messages"])
+@pytest.mark.parametrize("on_stale", ["wait", "drop"])
+def test_an_overdue_job_goes_to_another_worker_and_the_late_one_rejoins(train, rank, transport, on_stale):
+    problem = Faulty(lambda: time.sleep(0.6 * (rank == 2)) or 1)
+    run = train(
+        problem, transport, worker_timeout=0.2, worker_time=0.01, seconds=1.2, eval_every="never", on_stale=on_stale
+    )
+    if run.is_main:
+        audit(run)
+        gone = run.ledger[(run.ledger.outcome != "applied") & (run.ledger.worker == 1)]
+        assert ("lost" if on_stale == "wait" else "dropped") in set(gone.outcome)
+        assert applied(run).query("worker == 1").job.max() > gone.job.min()
+        assert psgd.replay(run, Line()).identical
+
+
+def test_training_goes_on_during_an_evaluation_of_a_snapshot(train):
+    class SlowToMeasure(Ones):
+        def evaluate(self, x):
+            time.sleep(0.15)
+            return {"updates_seen": -x.mean()}
+
+    run = train(SlowToMeasure(), lr=1, updates=120, eval_every=60, worker_time=0.002)
+    if run.is_main:
+        assert run.metrics.updates_seen.tolist() == run.metrics.version.tolist() == [0, 60, 120]
+        assert run.ledger.worker[70:80].nunique() == 3
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_waiting_ranks_leave_their_cores_alone(train, transport):
+    train(Line(), transport, updates=1)
+    busy, began = time.process_time(), time.monotonic()
+    train(Line(), transport, worker_time=2, updates=2)
+    assert time.process_time() - busy < 0.1 * (time.monotonic() - began)
+
+
+def test_threads_are_a_share_of_the_cores_unless_set(train, monkeypatch):
+    class Counted(Line):
+        def evaluate(self, x):
+            return {"threads": torch.get_num_threads()}
+
+    share = max(1, len(os.sched_getaffinity(0)) // 5)
+    assert train(Counted(), updates=1).summary["threads"] <= share
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert train(Counted(), updates=1).summary["threads"] == 3
+    assert [rank["threads"] for rank in train(Counted(), updates=1, threads=2).config["ranks"]] == [1, 2, 2, 2, 2]
+
+
+def test_nothing_carries_over_from_run_to_run(train):
+    def held():
+        return psutil.Process().num_fds(), threading.active_count()
+
+    train("quadratic", updates=5)
+    before = held()
+    for transport in TRANSPORTS * 2:
+        run = train("quadratic", transport, updates=30, on_stale="drop", max_delay=0)
+        assert not run.is_main or psgd.replay(run).identical
+    assert held() == before
+
+
+def test_a_simulation_or_a_resume_under_mpiexec_reaches_every_rank(train):
+    problem = cnn_problem()
+    first = train(problem, simulate=True, workers=9, updates=5)
+    assert problem.model[0].num_batches_tracked == 5 and first.config["options"]["workers"] == 9
+    second = train(cnn_problem(), updates=5)
+    train(problem, out=second.path, resume=True, updates=12)
+    assert problem.model[0].num_batches_tracked == 12

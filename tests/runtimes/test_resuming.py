@@ -1,0 +1,127 @@
+import errno
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import psgd
+from psgd.runs import files, logs
+from psgd.runs.folder import RunFolder
+from tests.support import ROOT, Line, audit, simulate
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"algorithm": "async-smg"}, {"algorithm": "smg"}, {"momentum": 0.5}, {"algorithm": "incon", "write": "block"}],
+)
+def test_fifty_updates_and_fifty_more_equal_a_hundred(options):
+    options = options | {"workers": 1, "batch_size": 9}
+    simulate(Line(), updates=50, out="run", **options)
+    resumed = simulate(Line(), updates=100, out="run", resume=True, **options)
+    np.testing.assert_equal(resumed.weights, simulate(Line(), updates=100, **options).weights)
+    audit(resumed, jobs=100)
+
+
+def test_resume_starts_an_absent_run_and_leaves_a_finished_one_untouched():
+    simulate(Line(), updates=20, out="run", resume=True)
+    before = contents("run")
+    for options in ({"updates": 20}, {}, {"updates": 10}):
+        assert simulate(Line(), out="run", resume=True, **options).summary["updates"] == 20
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rule": "delay-adaptive", "lr_schedule": "cosine"},
+        {"algorithm": "sync"},
+        {"algorithm": "incon", "aggregate": 3},
+    ],
+)
+def test_a_run_that_changed_its_workers_and_length_replays_whole(options):
+    simulate(Line(), workers=5, epochs=7, worker_time="exponential:1", out="run", **options)
+    simulate(Line(), workers=2, epochs=20, out="run", resume=True)
+    run = simulate(Line(), workers=3, epochs=31, out="run", resume=True)
+    assert sorted(run.ledger.job) == list(range(62))
+    assert sum(worker["gradients"] for worker in run.summary["workers"]) == 62
+    assert [stage["options"]["workers"] for stage in run.config["earlier_stages"]] == [5, 2]
+    assert psgd.replay(run, Line()).identical
+
+
+@pytest.mark.parametrize(
+    ("problem", "options", "message"),
+    [
+        (Line(seed=1), {}, r"the data has changed \(inputs, labels\)"),
+        (Line(dimension=6), {}, r"the model has changed; x was float64\[5\] and is float64\[6\]"),
+        (Line(), {"batch_size": 5}, "--batch-size was 32 and cannot become 5"),
+        (Line(), {"seed": 5}, "--seed was 0"),
+        (Line(), {"workers": 3}, "--workers was 4"),
+    ],
+)
+def test_a_change_is_refused_by_name_and_nothing_is_lost(problem, options, message):
+    simulate(Line(), updates=5, partition="iid", out="run")
+    before = contents("run")
+    with pytest.raises(psgd.InputError, match=message):
+        simulate(problem, updates=10, out="run", resume=True, **options)
+    assert contents("run") == before
+
+
+def test_a_run_that_is_in_use_is_not_resumed():
+    simulate(Line(), updates=5, out="run")
+    folder = RunFolder("run")
+    folder.claim(resume=True)
+    with pytest.raises(psgd.InputError, match="in use"):
+        simulate(Line(), updates=10, out="run", resume=True)
+    folder.release()
+
+
+@pytest.mark.parametrize("writes_left", range(30))
+def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeypatch):
+    """From some write on, each one leaves half of its bytes and fails."""
+    budget, append, save = iter(range(writes_left)), logs.Log.write, files.safetensors.numpy.save_file
+
+    def append_until_full(log, data):
+        if next(budget, None) is None:
+            append(log, data[: len(data) // 2])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        append(log, data)
+
+    def save_until_full(arrays, path, metadata):
+        if next(budget, None) is None:
+            Path(path).write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(arrays, path, metadata)
+
+    options = {"updates": 60, "checkpoint_every": 7, "eval_every": 5, "partition": "iid", "out": "run", "resume": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(logs.Log, "write", append_until_full)
+        patch.setattr(files.safetensors.numpy, "save_file", save_until_full)
+        with pytest.raises(OSError, match="No space"):
+            simulate(Line(), worker_time="exponential:1", **options)
+    run = simulate(Line(), **options)
+    audit(run, jobs=60)
+    assert run.metrics.version.tolist() == list(range(0, 61, 5))
+    assert psgd.replay(run, Line()).identical
+
+
+def test_a_folder_of_format_version_1_opens_resumes_and_replays():
+    shutil.copytree(ROOT / "tests/data/format-1", "run")
+    run = psgd.load_run("run")
+    assert (run.config["format_version"], run.status, run.weights["x"].shape) == (1, "interrupted", (6,))
+    assert len(run.ledger[run.ledger.outcome == "applied"]) == run.summary["gradients_applied"]
+    assert psgd.replay(run, rtol=1e-9).updates == run.summary["updates"]
+    resumed = psgd.train("quadratic", out="run", resume=True, quiet=True, worker_time=0)
+    audit(resumed, jobs=199)  # the interrupt made one short update
+    assert psgd.replay(resumed, rtol=1e-9).updates == 100
+
+
+def test_a_folder_from_a_newer_release_is_refused():
+    config = simulate(Line(), out="run").folder.config
+    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(psgd.InputError, match="newer psgd"):
+        psgd.load_run("run")

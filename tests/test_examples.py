@@ -1,0 +1,55 @@
+"""The examples that need no download, the notebook in a real kernel."""
+
+import sys
+import threading
+import time
+from pathlib import Path
+
+import nbformat
+import psutil
+from jupyter_client import KernelManager
+from nbclient import NotebookClient
+
+import psgd
+from tests.support import ROOT, mpiexec, run_command
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_cnn_under_mpiexec():
+    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "cnn_adam.py"])
+    assert command.status == 0, command.stderr
+    assert command.stdout.count("accuracy: ") == 1 and float(command.stdout.split()[-1]) > 0.95
+
+
+def test_the_numpy_objective():
+    command = run_command([sys.executable, EXAMPLES / "numpy_objective.py"])
+    assert "identical=True" in command.stdout, command.stderr
+    assert psgd.load_run(*Path("runs").iterdir()).summary["error"] < 0.2
+
+
+def test_the_notebook_runs_and_an_interrupt_keeps_the_weights_and_leaves_no_rank():
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
+    endless = """
+try:
+    psgd.train(problem, workers=1, epochs=10**6, out="endless")
+except KeyboardInterrupt as interrupt:
+    import psutil
+    print(model.hidden.bias.tolist() == interrupt.run.weights["hidden.bias"].tolist(), psutil.Process().children())
+"""
+    notebook.cells.append(nbformat.v4.new_code_cell(endless))
+
+    def interrupt_once_training():
+        deadline = time.monotonic() + 100
+        while time.monotonic() < deadline and not (ledger.exists() and ledger.stat().st_size > 5000):
+            time.sleep(0.05)
+        client.km.interrupt_kernel()
+
+    ledger, children = Path("endless/ledger.csv"), set(psutil.Process().children())
+    client = NotebookClient(notebook, km=KernelManager(transport="ipc", ip="kernel"), timeout=100)
+    threading.Thread(target=interrupt_once_training, daemon=True).start()
+    client.execute(cleanup_kc=True)
+    said = str([cell.get("outputs") for cell in notebook.cells])
+    assert "identical=True" in said and "updates/s" in said and "True []" in said
+    assert psgd.load_run("endless").status == "interrupted"
+    assert set(psutil.Process().children()) <= children
