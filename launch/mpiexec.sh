@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# usage: launch/mpiexec.sh HOSTFILE PROBLEM [options of psgd train]
+#
+# Train on the hosts of a hostfile, under MPICH or Open MPI. Its lines are HOST, HOST:SLOTS or HOST slots=SLOTS.
+# The first slot is the server's, and the others are the workers'.
+#
+#   --workers N    use only the first N + 1 slots
+#   --restarts n   resume up to n times if a rank is killed; this host must see the run folder
+#   PSGD_MPIEXEC   the launcher, with options of its own (default: mpiexec)
+set -euo pipefail
+# shellcheck source-path=SCRIPTDIR source=options.sh
+source "$(dirname "$0")/options.sh"
+
+help_if_asked "$@"
+(($# >= 2)) || refuse "give a hostfile and a problem; see --help"
+hostfile=$1
+shift
+[[ -r $hostfile && ! -d $hostfile ]] || refuse "cannot read the hostfile $hostfile"
+
+# The two libraries cannot read each other's hostfiles, but both take a list of HOST:SLOTS.
+hosts='' slots=0
+entry='^[[:space:]]*([[:alnum:]_][[:alnum:]_.@-]*)((:|[[:space:]]+slots=)([1-9][0-9]*))?[[:space:]]*$'
+while IFS= read -r line || [[ $line ]]; do
+    line=${line%%#*}
+    [[ $line =~ [^[:space:]] ]] || continue
+    [[ $line =~ $entry ]] || refuse "$hostfile: expected HOST, HOST:SLOTS or HOST slots=SLOTS, not '$line'"
+    hosts+=${hosts:+,}${BASH_REMATCH[1]}:${BASH_REMATCH[4]:-1}
+    slots=$((slots + ${BASH_REMATCH[4]:-1}))
+done <"$hostfile"
+((slots >= 2)) || refuse "$hostfile needs at least 2 slots, for the server and a worker, but has $slots"
+
+workers=$(whole_option --workers $((slots - 1)) 1 "$@")
+restarts=$(whole_option --restarts 0 0 "$@")
+out=$(run_folder "$@")
+((workers < slots)) || refuse "$workers workers and the server need $((workers + 1)) slots, but $hostfile has $slots"
+
+# By its full path, since a remote shell has not activated this environment.
+psgd=$(command -v psgd) || refuse "there is no psgd on PATH; activate its environment"
+read -ra mpiexec <<<"${PSGD_MPIEXEC:-mpiexec}"
+command -v "${mpiexec[0]}" >/dev/null || refuse "there is no ${mpiexec[0]}; load your site's MPI module"
+if [[ $("${mpiexec[0]}" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
+    # It would tie each rank to one core, and keep the environment to this host.
+    [[ ${mpiexec[*]} == *-bind-to* ]] || mpiexec+=(--bind-to none)
+    for name in OMP_NUM_THREADS PYTHONPATH LD_LIBRARY_PATH; do
+        [[ -z ${!name-} ]] || mpiexec+=(-x "$name")
+    done
+    mpiexec+=(--host "$hosts")
+else
+    mpiexec+=(-hosts "$hosts")
+fi
+
+summary=$out/summary.json
+summary_stamp() { date -r "$summary" +%s.%N 2>/dev/null || true; }
+
+# mpiexec's status does not tell a kill from an error, so ask the run: psgd records every end that it sees coming.
+# A summary from before this attempt says nothing, and Open MPI interrupts the ranks that outlive a killed one.
+was_killed() {
+    [[ $(summary_stamp) != "$stamp_before" ]] && grep -Eq '^  "status": "(running|interrupted)"' "$summary"
+}
+
+job='' stopping=''
+trap 'stopping=yes; [[ -z $job ]] || kill -TERM "$job" 2>/dev/null || true' INT TERM
+while [[ -z $stopping ]]; do
+    stamp_before=$(summary_stamp)
+    "${mpiexec[@]}" -n $((workers + 1)) "$psgd" train --out "$out" "$@" &
+    job=$!
+    wait_for "$job"
+    job=''
+    [[ -z $stopping ]] || break
+    was_killed || exit "$status"
+    ((status != 0)) || status=1 # Open MPI can report success after losing a host
+    ((restarts-- > 0)) || exit "$status"
+    echo "${0##*/}: the job was killed (status $status); resuming from the last checkpoint" >&2
+    set -- "$@" --resume
+done
+exit 130
