@@ -23,6 +23,7 @@ class Problem(Protocol):
     - `evaluate(x)`, which returns more figures for each evaluation, such as `test_accuracy`;
     - `labels`, one for each row, which partitions by label need;
     - `fingerprint()`, a dict of whatever identifies the data, if its public arrays do not;
+    - `constants(x)`, its exact smoothness and noise for `psgd.theory`, as docs/theory.md describes;
     - `uses_global_generators = False`, if it draws from `rng` alone, which saves 5 µs a gradient.
     """
 
