@@ -90,14 +90,14 @@ def logarithmic(axes: Axes, which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def fit_losses(axes: Axes, curves: list[np.ndarray]) -> None:
-    """Scale the y axis to the curves' useful part: one that blows up leaves by the top."""
+def fit_losses(axes: Axes, curves: list[np.ndarray], headroom: float = 2) -> None:
+    """Scale the y axis to the curves' useful part: one that rises by `headroom` times its start leaves by the top."""
     finite = [values for curve in curves if len(values := curve[np.isfinite(curve)])]
     if not finite:
         return
     low, high = min(values.min() for values in finite), max(values.max() for values in finite)
     first = max(values[0] for values in finite)
-    high = min(high, first + 2 * max(abs(first), first - low) or high)
+    high = min(high, first + headroom * max(abs(first), first - low) or high, 1e26)
     if low > 0 and high / low > 4:
         axes.set_ylim(low / (high / low) ** 0.04, high * (high / low) ** 0.04)
         logarithmic(axes, "y")

@@ -60,7 +60,7 @@ def _loss(run: Run, applied: pd.DataFrame) -> Picture:
             axes.plot(table[column], drawable(table[name]), color=colour, label=legend, marker=marker)
         if run.status == DIVERGED:
             mark_divergence(axes, [max(table[column].max() for table in (metrics, run.ledger) if len(table))], ALARM)
-        fit_losses(axes, [table[name].to_numpy(float) for table, name, _, _ in lines])
+        fit_losses(axes, [table[name].to_numpy(float) for table, name, _, _ in lines], headroom=1e20)
         axes.set(xlabel=label, ylabel="loss")
     both[1].legend()
     caption = f"The evaluations, and the workers' own minibatch losses as means of {stretch:,}."

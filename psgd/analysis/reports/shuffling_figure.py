@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from psgd.analysis.rates import fit_rate
 from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
-from psgd.analysis.reports.figure import COLOURS, MOST_PANELS, Picture, logarithmic, panels
+from psgd.analysis.reports.figure import COLOURS, MOST_PANELS, Picture, logarithmic, panels, shown
 from psgd.analysis.settings import Setting, grouped, metrics_of
 from psgd.core.coordinator import DIVERGED
 
@@ -26,9 +26,9 @@ def shuffling_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
     columns = [column for column in _QUANTITIES if column in metrics_of(curves[0].trial.cells[0])]
     figure, all_axes = panels(len(columns) * len(pages), height=3.4)
     for place, axes in enumerate(all_axes):
-        page, column = pages[place // len(columns)], columns[place % len(columns)]
+        (title, page), column = _titled(pages[place // len(columns)]), columns[place % len(columns)]
         drawn = [_draw(axes, curve, colour, column) for curve, colour in zip(page, COLOURS, strict=False)]
-        axes.set(xlabel="epochs", ylabel=_QUANTITIES[column])
+        axes.set(xlabel="epochs", ylabel=_QUANTITIES[column], title=title)
         if any(drawn):
             logarithmic(axes, "x")
             logarithmic(axes, "y")
@@ -40,6 +40,14 @@ def shuffling_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
 def _all_but_order(curve: Curve) -> str:
     given = curve.trial.cells[0].given
     return repr([(key, given[key]) for key in sorted(given) if key not in ("sampling", "seed", "lr")])
+
+
+def _titled(page: list[Curve]) -> tuple[str, list[Curve]]:
+    """What all the labels say moves into a title, so that the legend leaves room for the curves."""
+    parts = [curve.label.split(", ") for curve in page]
+    common = [part for part in parts[0] if all(part in own and len(own) > 1 for own in parts)] * (len(page) > 1)
+    labels = [shown(", ".join(part for part in own if part not in common)) for own in parts]
+    return ", ".join(common), [curve._replace(label=label) for curve, label in zip(page, labels, strict=True)]
 
 
 def _draw(axes: Axes, curve: Curve, colour: str, column: str) -> bool:
