@@ -52,8 +52,9 @@ trap save TERM
 while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done # a trap ends a wait early
 wait "$job" && status=0 || status=$?
 
-# A run that finished, failed or was refused would only do so again, and a cancelled job must stay cancelled.
-if ((status > 2)) && [[ $out_of_time || $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[0-9] ]]; then
+# Not by the status, which Open MPI can give as 0 when Slurm ends its daemons. If the run did finish just now,
+# resuming it succeeds at once.
+if [[ $out_of_time || $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[0-9] ]]; then
     if ((requeues < ${PSGD_REQUEUES:-50})); then
         echo "slurm.sbatch: requeueing job $SLURM_JOB_ID" >&2
         scontrol requeue "$SLURM_JOB_ID"

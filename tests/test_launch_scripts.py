@@ -180,12 +180,13 @@ def test_slurm_saves_and_requeues_before_the_time_limit_and_then_resumes(site):
     ("status", "preempted", "so_far", "requeued"),
     [
         (130, "2030-01-01T00:00:00", 0, True),
+        (0, "2030-01-01T00:00:00", 0, True),
         (130, "2030-01-01T00:00:00", 50, False),
         (130, "None", 0, False),
-        (1, "2030-01-01T00:00:00", 0, False),
-        (2, "2030-01-01T00:00:00", 0, False),
+        (1, "None", 0, False),
+        (2, "None", 0, False),
     ],
-    ids=["preempted", "too often", "cancelled", "failed", "refused"],
+    ids=["preempted", "preempted under Open MPI", "too often", "cancelled", "failed", "refused"],
 )
 def test_slurm_requeues_only_what_is_worth_resuming(site, status, preempted, so_far, requeued):
     (site.folder / "launcher").write_text(f"exit {status}")
