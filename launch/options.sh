@@ -47,7 +47,7 @@ help_if_asked() {
     local word
     for word; do
         if [[ $word == -h || $word == --help ]]; then
-            sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+            sed -n -e 1d -e '/^#/!q' -e 's/^# \{0,1\}//p' "$0"
             exit 0
         fi
     done
