@@ -1,12 +1,10 @@
 """Scaling with emulated compute: real ranks and real transfers, but each gradient is a sleep of a set length."""
 
 import functools
-import tempfile
-from typing import Any
 
 import numpy as np
 from peers import Trial, gradients_per_second
-from timing import medians, print_table, rate_of, summary_of
+from timing import medians, print_table, rate_of
 
 LENET, SYNTHETIC = 431_080, 46_380
 STRAGGLER = (0.1,) * 7 + (0.5,)
@@ -28,14 +26,6 @@ class Sized:
         return 0.0
 
 
-def prediction_errors(**options: Any) -> str:
-    """How far the simulator, given a real run's job times, is from that run."""
-    with tempfile.TemporaryDirectory() as out:
-        real = summary_of(Sized(SYNTHETIC), out=out, **options)
-        simulated = summary_of(Sized(1), **options | {"simulate": True, "worker_time": f"ledger:{out}"})
-    return ", ".join(f"{simulated[name] / real[name] - 1:+.1%}" for name in ("gradients_per_second", "mean_delay"))
-
-
 def main() -> None:
     def scaled(dimension: int, workers: int, transport: str) -> float:
         return rate_of(Sized(dimension), workers=workers, updates=40 * workers, worker_time=0.1, transport=transport)
@@ -55,12 +45,8 @@ def main() -> None:
         },
         3,
     )
-    rows = [(name, f"{rate:.1f}", f"{rate / straggling['DDP']:.2f}", "") for name, rate in straggling.items()]
-    print_table(("8 workers, one 5× slower", "gradients a second", "ratio", ""), rows)
-
-    times = ("exponential:0.02", "0.01,0.01,0.01,0.1")
-    predictions = [(spec, prediction_errors(workers=8, updates=1500, worker_time=spec)) for spec in times]
-    print_table(("real worker times", "simulator's error in rate, and in mean delay"), predictions)
+    rows = [(name, f"{rate:.1f}", f"{rate / straggling['DDP']:.2f}") for name, rate in straggling.items()]
+    print_table(("8 workers, one 5× slower", "gradients a second", "ratio"), rows)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,7 @@ def ours(workers: int) -> None:
 
 def main() -> None:
     ours(1)
-    measures = {
-        (run.__name__, n): functools.partial(seconds, functools.partial(run, n))
-        for n in WORKERS
-        for run in (bare, ours)
-    }
+    measures = {(run.__name__, n): functools.partial(seconds, run, n) for n in WORKERS for run in (bare, ours)}
     costs = {key: 1e6 * taken / UPDATES for key, taken in medians(measures, 5).items()}
     rows = [
         (f"{n:,}", f"{costs['ours', n]:.1f}", f"{costs['bare', n]:.1f}", f"{costs['bare', n] / costs['ours', n]:.2f}")

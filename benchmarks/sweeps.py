@@ -4,29 +4,17 @@ python benchmarks/sweeps.py [sweep] [report] [forecast]
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from timing import command, seconds
 
 import psgd
 
 CELL: dict[str, Any] = {"simulate": True, "updates": 1000, "threads": 1, "checkpoint_every": "never"}
 WORKERS, SEEDS = [1, 2, 4, 8, 16], list(range(20))
 LEDGER_ROWS = (100_000, 1_000_000)
-
-
-def seconds_of(action: Callable[..., Any], *arguments: Any, **keywords: Any) -> float:
-    start = time.perf_counter()
-    action(*arguments, **keywords)
-    return time.perf_counter() - start
-
-
-def command(*words: object) -> None:
-    subprocess.run([sys.executable, "-m", "psgd", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
 def time_sweep(folder: Path) -> None:
@@ -36,7 +24,7 @@ def time_sweep(folder: Path) -> None:
     problem, grid = digits(), {"workers": WORKERS, "seed": SEEDS}
     psgd.train(problem, out=folder / "warm-up", quiet=True, **CELL)
     training = sum(
-        seconds_of(psgd.train, problem, workers=n, seed=seed, out=folder / f"{n}-{seed}", quiet=True, **CELL)
+        seconds(psgd.train, problem, workers=n, seed=seed, out=folder / f"{n}-{seed}", quiet=True, **CELL)
         for n in WORKERS
         for seed in SEEDS
     )
@@ -44,10 +32,10 @@ def time_sweep(folder: Path) -> None:
         f"{len(WORKERS) * len(SEEDS)} cells of digits, {CELL['updates']:,} updates each: {training:.2f} s of training"
     )
     for label, out, processes in (("one process", "one", 1), ("every core", "all", None), ("run again", "all", None)):
-        taken = seconds_of(psgd.sweep, "digits", folder / out, processes=processes, quiet=True, grid=grid, **CELL)
+        taken = seconds(psgd.sweep, "digits", folder / out, processes=processes, quiet=True, grid=grid, **CELL)
         print(f"  sweep, {label}: {taken:.2f} s, {taken / training:.2f}× the training")
-    print(f"  load_sweep and its results: {seconds_of(lambda: psgd.load_sweep(folder / 'all').results):.2f} s")
-    print(f"  psgd report: {seconds_of(command, 'report', folder / 'all'):.2f} s")
+    print(f"  load_sweep and its results: {seconds(lambda: psgd.load_sweep(folder / 'all').results):.2f} s")
+    print(f"  psgd report: {seconds(command, 'report', folder / 'all'):.2f} s")
 
 
 def time_report(folder: Path) -> None:
@@ -56,7 +44,7 @@ def time_report(folder: Path) -> None:
             "quadratic", dimension=2, simulate=True, workers=16, worker_time="exponential:0.01", lr=0.01,
             updates=rows, out=folder / f"ledger-{rows}", quiet=True,
         )  # fmt: skip
-        taken = seconds_of(command, "report", run.path)
+        taken = seconds(command, "report", run.path)
         megabytes = (run.path / "report.html").stat().st_size / 1e6
         print(f"psgd report on {len(run.ledger):,} ledger rows: {taken:.2f} s, {megabytes:.2f} MB")
 

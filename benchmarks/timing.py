@@ -1,6 +1,7 @@
 """What the benchmarks share: medians over interleaved rounds, throwaway runs, and tables."""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,10 +23,14 @@ def medians(measures: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Ke
     return {key: statistics.median(found) for key, found in figures.items()}
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
     began = time.perf_counter()
-    work()
+    work(*arguments, **keywords)
     return time.perf_counter() - began
+
+
+def command(*words: object) -> None:
+    subprocess.run([sys.executable, "-m", "psgd", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
 def summary_of(problem: Any, **options: Any) -> dict[str, Any]:

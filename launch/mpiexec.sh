@@ -62,7 +62,7 @@ job='' stopping=''
 trap 'stopping=yes; [[ -z $job ]] || kill -TERM "$job" 2>/dev/null || true' INT TERM
 while [[ -z $stopping ]]; do
     stamp_before=$(summary_stamp)
-    "${mpiexec[@]}" -n $((workers + 1)) "$psgd" train --out "$out" "$@" &
+    "${mpiexec[@]}" -n $((workers + 1)) "$psgd" train --out "$out" "$@" --restarts 0 &
     job=$!
     wait_for "$job"
     job=''

@@ -28,6 +28,10 @@ class _Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {rest[0]!r}")
         return arguments, rest
 
+    def print_help(self, file: Any = None) -> None:
+        if launched_rank() == 0:
+            super().print_help(file)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 

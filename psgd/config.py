@@ -211,6 +211,8 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
         defaults = {name: value for name, value in defaults.items() if name not in ("momentum", "weight_decay")}
         if given["optimizer"] not in ("sgd", "nesterov"):
             defaults["lr"] = 1e-3
+    if "lr_scheduler" in given:
+        defaults.pop("lr_schedule", None)
     values = defaults | given
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
@@ -232,6 +234,8 @@ def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
     changes = {name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given}
     if options.sampling == "iid" and "sampling" not in given:
         changes["sampling"] = "rr"
+    if options.lr_schedule.startswith("warmup") and "lr_schedule" not in given:
+        changes["lr_schedule"] = "constant"  # it would count epochs
     if options.algorithm == "smg":
         changes |= {"workers": 1, "partition": "shared"}
     if options.algorithm == "local-smg" and options.partition == "shared":

@@ -43,7 +43,13 @@ def launch(plan: Plan, given: Mapping[str, Any], watcher: Watcher) -> Outcome:
     options = plan.options
     if options.workers > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
-    given = {**given, "callback": None, "workers": options.workers, "memory_format": options.memory_format}
+    given = {
+        **given,
+        "callback": None,
+        "restarts": 0,
+        "workers": options.workers,
+        "memory_format": options.memory_format,
+    }
     given["lr_schedule"] = options.lr_schedule  # with a theorem's numbers, so that rank 0 does not estimate again
     for restarts_left in range(options.restarts, -1, -1):
         with ExitStack() as cleanup:

@@ -49,6 +49,11 @@ def _cosine(updates: int | None) -> Schedule:
     return lambda version, epoch: (1 + math.cos(math.pi * min(1.0, version / total))) / 2
 
 
+def _warmup(updates: int | None, steps: float) -> Schedule:
+    positive(steps)
+    return lambda version, epoch: min(1.0, (version + 1) / steps)
+
+
 def _exponential(updates: int | None, gamma: float) -> Schedule:
     return lambda version, epoch: gamma**epoch
 
@@ -94,6 +99,7 @@ SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "poly": _poly,
     "sigmoid": _sigmoid,
     "cosine": _cosine,
+    "warmup": _warmup,
     "exponential": _exponential,
     "power": _power,
     **_FROM_THEOREMS,

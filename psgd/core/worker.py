@@ -10,7 +10,7 @@ from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
-from psgd.core.wire import round_to_wire
+from psgd.core.wire import bfloat16, round_to_wire
 from psgd.errors import InputError
 
 _EVALUATION_STREAM = 2**64 - 1
@@ -27,6 +27,8 @@ class Worker:
         narrow_wire: bool = False,
     ) -> None:
         self._narrow_wire = narrow_wire
+        if narrow_wire:
+            bfloat16()  # loaded now, and not within the first job
         self.objective, self.sampler = objective, sampler
         self._evaluation_rows = evaluation_rows
         self._streams = Streams(seed, Purpose.JOB)

@@ -29,5 +29,6 @@ def lenet_model() -> nn.Sequential:
 
 def lenet(data: str | None = None) -> TorchProblem:
     train, test = read_idx_folder(data_folder(data, MNIST))
-    defaults = {"batch_size": 60, "lr": 0.05, "epochs": 3}
+    # The loss is sharpest at the start: without a warm-up, a delay of 3 makes most runs diverge at this step.
+    defaults = {"batch_size": 60, "lr": 0.05, "lr_schedule": "warmup:300", "epochs": 3}
     return image_classifier(lenet_model(), train, test, scale=1 / 256, defaults=defaults)

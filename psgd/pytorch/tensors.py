@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from psgd.core.wire import BFLOAT16
+from psgd.core.wire import bfloat16
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A view, if the tensor is dense and on the CPU."""
     tensor = tensor.detach().cpu().to_dense()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+        return tensor.view(torch.int16).numpy().view(bfloat16())
     return tensor.numpy()
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

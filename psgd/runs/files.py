@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16 into NumPy)
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from psgd.core.wire import bfloat16
 from psgd.errors import InputError
 
 
@@ -81,8 +81,11 @@ def write_weights(
 
 
 def read_weights(path: Path) -> dict[str, np.ndarray]:
-    with reading(path):
-        return safetensors.numpy.load_file(path)
+    with reading(path), safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            bfloat16()
+        return {name: file.get_tensor(name) for name in names}
 
 
 def write_tree(path: Path, tree: Any, durable: bool = False) -> None:

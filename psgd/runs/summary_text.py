@@ -12,8 +12,8 @@ def summary_text(run: Run) -> str:
     names = list(summary)
     figures = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
     lines = [
-        f"{run.status}: {summary['updates']:,} updates, {summary['epochs']:.3g} epochs, in "
-        f"{summary['train_seconds']:.2f} {clock} on {options['workers']} worker{'s' * (options['workers'] > 1)}",
+        f"{run.status}: {_counted(summary['updates'], 'update')}, {_counted(summary['epochs'], 'epoch')}, in "
+        f"{summary['train_seconds']:.2f} {clock} on {_counted(options['workers'], 'worker')}",
         f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
         + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),
         f"delay: mean {summary['mean_delay']:.2f}, max {summary['max_delay_seen']} ({bound})",
@@ -21,6 +21,10 @@ def summary_text(run: Run) -> str:
         f"saved in {run.path}",
     ]
     return "\n  ".join(filter(None, lines))
+
+
+def _counted(count: float, noun: str) -> str:
+    return f"{count:,.{0 if count % 1 == 0 else 2}f} {noun}{'s' * (count != 1)}"
 
 
 def _short(figure: float | None) -> str:

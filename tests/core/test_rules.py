@@ -106,6 +106,7 @@ def test_clipping_limits_an_updates_norm():
         ("inv:gamma=0.02,power=2", 0.25),
         ("poly:2", 0.75**2),
         ("sigmoid:0.1,40", 1 / (1 + np.e)),
+        ("warmup:102", 0.5),
         ("cosine", (1 + 0.5**0.5) / 2),
         ("exponential:0.5", 0.125),
         ("power:0.5", 0.5),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from psgd.core.layout import Layout, Vector
-from psgd.core.wire import BFLOAT16
+from psgd.core.wire import bfloat16
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, ORDER, REPLY, RESULT, STOP, Reply
@@ -24,7 +24,7 @@ class _Cargo:
 
     def __init__(self, vector: Vector, narrow: bool) -> None:
         self._values = vector.values
-        self._narrowed = np.empty(len(vector.values), BFLOAT16) if narrow else None
+        self._narrowed = np.empty(len(vector.values), bfloat16()) if narrow else None
         parts = [vector.raw]
         if self._narrowed is not None:
             parts = [self._narrowed.view(np.uint8), vector.raw[vector.values.nbytes :]]

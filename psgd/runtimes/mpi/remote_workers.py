@@ -9,6 +9,7 @@ from psgd.core.layout import Vector
 from psgd.core.rule import Rule, Update
 from psgd.runtimes.mpi.deadlines import Deadlines
 from psgd.runtimes.mpi.patience import wait_for
+from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, FIGURES, RESULT, ServerEnd
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
 from psgd.runtimes.mpi.world import World
@@ -74,10 +75,10 @@ class RemoteWorkers:
 
     def give_up_on_overdue(self, now: float) -> list[int]:
         """Returns the workers that have newly become overdue."""
-        late = []
+        late, killed = [], PROCESS.killed()
         for worker, task in list(self.busy.items()):
             allowed = self.deadlines.for_job if isinstance(task, Job) else self.deadlines.for_evaluation
-            if worker not in self.overdue and now - task.started > allowed(worker):
+            if worker not in self.overdue and (now - task.started > allowed(worker) or worker + 1 in killed):
                 self.overdue[worker] = now
                 late.append(worker)
                 if isinstance(task, Job):

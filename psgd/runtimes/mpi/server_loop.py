@@ -62,7 +62,7 @@ def _loop(coordinator: Coordinator, workers: RemoteWorkers, recorder: Recorder, 
 def _look_for_silence(coordinator: Coordinator, workers: RemoteWorkers, watcher: Watcher) -> None:
     now = workers.now()
     for worker in workers.give_up_on_overdue(now):
-        watcher.notice(f"rank {worker + 1} is overdue; the run goes on without it until it answers")
+        watcher.notice(f"rank {worker + 1} does not answer; the run goes on without it until it does")
     if workers.busy.keys() <= workers.overdue.keys() and (silent := workers.silent()):
         since = max(coordinator.train_seconds, 0.0, *workers.overdue.values())
         if now - since > _LAST_CHANCE * max(map(workers.deadlines.for_job, silent)):

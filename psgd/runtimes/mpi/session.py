@@ -67,6 +67,8 @@ class Session:
             if not (own.get("simulate") or own.get("algorithm") == "smg"):
                 if own.get("workers", workers) != workers:
                     self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
+                if own.get("restarts"):
+                    self._watcher.notice("psgd cannot restart a launcher's ranks; launch/mpiexec.sh can")
                 own["workers"] = workers
             settled.update(resuming.with_saved_options(own))
             return {key: settled[key] for key in ("seed", *PROBLEM_OPTIONS) if key in settled}
