@@ -45,8 +45,8 @@ def main() -> None:
         },
         3,
     )
-    rows = [(name, f"{rate:.1f}", f"{rate / straggling['DDP']:.2f}") for name, rate in straggling.items()]
-    print_table(("8 workers, one 5× slower", "gradients a second", "ratio"), rows)
+    ratios = [(name, f"{rate:.1f}", f"{rate / straggling['DDP']:.2f}") for name, rate in straggling.items()]
+    print_table(("8 workers, one 5× slower", "gradients a second", "ratio"), ratios)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from psgd.console import say
 from psgd.errors import InputError, PsgdError, unknown
 from psgd.runtimes.launch_environment import launched_rank
 from psgd.version import VERSION
@@ -53,7 +54,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except (PsgdError, KeyboardInterrupt) as error:
         status = 2 if isinstance(error, InputError) else 1 if isinstance(error, PsgdError) else 130
         if launched_rank() == 0:
-            print(f"psgd: {str(error) or 'interrupted'}", file=sys.stderr, flush=True)
+            say(f"psgd: {str(error) or 'interrupted'}", sys.stderr)
         elif not getattr(error, "on_every_rank", False):
             time.sleep(_SECONDS_FOR_RANK_0)  # a launcher may kill all ranks when the first one exits
         if process := sys.modules.get("psgd.runtimes.mpi.process"):

@@ -46,6 +46,7 @@ class Options:
         ("rr", "iid", "so", "ig"),
         "reshuffle each epoch, with replacement, shuffle once, file order",
     )
+    drop_last: bool = _option("method", False, read.flag, "", "leave out each epoch's short batch")
     partition: str = _option(
         "method", "shared", read.text, "shared|iid|label|dirichlet:ALPHA", "whether workers own their rows"
     )
@@ -158,8 +159,8 @@ class Options:
     def for_workers(self) -> "Options":
         """Without the optimizer and the Python objects, which only the server uses."""
         steps: dict[str, Any] = {"optimizer": "sgd", "momentum": None, "weight_decay": None, "lr": self.lr or 1.0}
-        objects = dict.fromkeys(("rule", "rule_arg", "lr_scheduler", "callback"))
-        return dataclasses.replace(self, **steps | objects)
+        steps |= dict.fromkeys(("rule", "rule_arg", "lr_scheduler", "callback"))
+        return dataclasses.replace(self, **steps)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Options)}
@@ -206,11 +207,14 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
     given, defaults = check(given), check(problem_defaults or {})
     if any(name in given for name in LENGTHS):
         defaults = {name: value for name, value in defaults.items() if name not in LENGTHS}
-    if given.get("optimizer", "sgd") != defaults.get("optimizer", "sgd") and "optimizer" in given:
-        # A step size that was tuned for SGD is far too large for the adaptive methods.
-        defaults = {name: value for name, value in defaults.items() if name not in ("momentum", "weight_decay")}
-        if given["optimizer"] not in ("sgd", "nesterov"):
-            defaults["lr"] = 1e-3
+    if "callback" in defaults:
+        raise InputError("a problem's defaults cannot hold a callback; pass it to train()")
+    if given.get("optimizer", (own := defaults.get("optimizer", "sgd"))) != own:
+        kept_lr = {own, given["optimizer"] if isinstance(given["optimizer"], str) else ""} == {"sgd", "nesterov"}
+        tuned = ("momentum", "weight_decay", *["lr"] * (not kept_lr))  # for another optimizer
+        defaults = {name: value for name, value in defaults.items() if name not in tuned}
+    if (defaults | given).get("optimizer", "sgd") not in ("sgd", "nesterov"):
+        defaults.setdefault("lr", 1e-3)
     if "lr_scheduler" in given:
         defaults.pop("lr_schedule", None)
     values = defaults | given

@@ -6,7 +6,6 @@ and nothing outlives this process.
 """
 
 import os
-import pickle
 import shutil
 import socket
 import subprocess
@@ -24,36 +23,31 @@ import psutil
 
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
-from psgd.problems.loading import is_torch_problem
+from psgd.runs.run import load_run
 from psgd.runs.writer import mark_ended
-from psgd.runtimes import parcel
 from psgd.runtimes.launch_environment import for_own_ranks
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
-from psgd.runtimes.watcher import Watcher
+from psgd.runtimes.watcher import Watcher, in_parent
 
 MAX_OWN_WORKERS = 256
+_LONGEST_FOLDER = 80  # bytes; a socket's whole path has about 100
 _POLL = 0.05  # seconds
 _SECONDS_TO_SAVE = 60.0  # after Ctrl-C; a second one does not wait
 _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
 
 
-def launch(plan: Plan, given: Mapping[str, Any], watcher: Watcher) -> Outcome:
+def launch(plan: Plan, parcel: int, watcher: Watcher) -> Outcome:
     """Run on `workers` + 1 new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
     options = plan.options
     if options.workers > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
-    given = {
-        **given,
-        "callback": None,
-        "restarts": 0,
-        "workers": options.workers,
-        "memory_format": options.memory_format,
-    }
-    given["lr_schedule"] = options.lr_schedule  # with a theorem's numbers, so that rank 0 does not estimate again
+    # What took a trial or an estimate to settle, rank 0 need not settle again.
+    settled = {name: getattr(options, name) for name in ("workers", "memory_format", "lr_schedule")}
+    settled |= {"restarts": 0, "callback": options.callback and in_parent}
     for restarts_left in range(options.restarts, -1, -1):
         with ExitStack() as cleanup:
-            ranks = _Ranks(plan, given, watcher, cleanup)
+            ranks = _Ranks(plan, parcel, settled, watcher, cleanup)
             with watcher.catching_signals():
                 outcome = ranks.attend()
         if outcome:
@@ -61,10 +55,12 @@ def launch(plan: Plan, given: Mapping[str, Any], watcher: Watcher) -> Outcome:
         if watcher.request == INTERRUPTED or not (ranks.path and restarts_left):
             break
         watcher.notice(f"{ranks.cause_of_death.splitlines()[0]}; resuming from the last checkpoint")
-        given |= {"out": ranks.path, "resume": True}
+        settled |= {"out": ranks.path, "resume": True}
     ended = Outcome(INTERRUPTED) if watcher.request == INTERRUPTED else Outcome(FAILED, ranks.cause_of_death)
     if ranks.path:
         mark_ended(ranks.path, FAILED, ended.reason or "killed before it could save")
+        run = load_run(ranks.path)
+        ended = ended._replace(path=ranks.path, config=run.config, summary=run.summary)
     watcher.ended(ended)
     return ended
 
@@ -72,30 +68,21 @@ def launch(plan: Plan, given: Mapping[str, Any], watcher: Watcher) -> Outcome:
 class _Ranks:
     """One mpiexec job."""
 
-    def __init__(self, plan: Plan, given: Mapping[str, Any], watcher: Watcher, cleanup: ExitStack) -> None:
-        self._name, self._size, self._watcher, self._cleanup = (
-            plan.name,
-            plan.options.workers + 1,
-            watcher,
-            cleanup,
-        )
+    def __init__(
+        self, plan: Plan, parcel: int, settled: Mapping[str, Any], watcher: Watcher, cleanup: ExitStack
+    ) -> None:
+        self._plan, self._parcel, self._settled = plan, parcel, settled
+        self._size, self._watcher, self._cleanup = plan.options.workers + 1, watcher, cleanup
         self.path: str | None = None
         self.cause_of_death = ""
         self._connections: dict[Connection, int] = {}  # each one's rank
         self._processes: list[psutil.Process] = []
         self._outcome: Outcome | None = None
-        command = [
-            _mpiexec(),
-            "-n",
-            str(self._size),
-            sys.executable,
-            "-P",
-            "-m",
-            "psgd.runtimes.mpi.own_rank",
-        ]
-        self._parcel = _pack(plan, given)
-        cleanup.callback(os.close, self._parcel)
-        self._folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psgd-", ignore_cleanup_errors=True))
+        command = [_mpiexec(), "-n", str(self._size), sys.executable, "-P", "-m", "psgd.runtimes.mpi.own_rank"]
+        short = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER else "/tmp"
+        self._folder = cleanup.enter_context(
+            tempfile.TemporaryDirectory("", "psgd-", short, ignore_cleanup_errors=True)
+        )
         self._listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address := os.path.join(self._folder, "s"))
         self._listener.listen(self._size)
@@ -127,6 +114,7 @@ class _Ranks:
                     with suppress(OSError):
                         connection.send(told)
         if raised:
+            raised.add_note(f"The run was saved in {self.path}, and can be resumed.")
             raise raised
         return self._outcome
 
@@ -144,7 +132,9 @@ class _Ranks:
             except (EOFError, OSError):
                 dead.append(self._connections.pop(source))
                 continue
-            if event == "opened":
+            if event == "snapshot":
+                self._plan.objective.load(content)
+            elif event == "opened":
                 self.path = content
             elif event == "ended":
                 self._outcome = self._outcome or content
@@ -157,8 +147,12 @@ class _Ranks:
         with suppress(EOFError, OSError, psutil.Error):  # a rank that is dead already ends mpiexec
             rank, pid = connection.recv()
             self._processes.append(psutil.Process(pid))
-            connection.send((sys.path, sys.argv, self._name))
-            for descriptor in (self._parcel, 1, 2):
+            connection.send((sys.path, sys.argv, self._plan.name, self._settled))
+            # A stream that was closed at start-up has had its number taken by some file since.
+            for descriptor in (
+                self._parcel,
+                *(n if s else self._log.fileno() for n, s in ((1, sys.__stdout__), (2, sys.__stderr__))),
+            ):
                 send_handle(connection, descriptor, pid)
             self._connections[connection] = rank
         if len(self._processes) == self._size:
@@ -207,20 +201,3 @@ def _mpiexec() -> str:
     if found is None:
         raise InputError("there is no mpiexec; load your site's MPI module, run `pip install mpich`, or use --simulate")
     return found
-
-
-def _pack(plan: Plan, given: Mapping[str, Any]) -> int:
-    settings = None
-    if is_torch_problem(plan.problem):
-        from psgd.pytorch.pickling import TorchSettings
-
-        settings = TorchSettings()
-    try:
-        return parcel.pack((settings, plan.problem, given))
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        if plan.name is None:
-            raise InputError(
-                f"the problem cannot be sent to the workers ({error}); open files and connections on first use, "
-                "or start the script with mpiexec, which sends nothing"
-            ) from None
-    return parcel.pack((settings, plan.name, given))  # each rank builds it, as under mpiexec

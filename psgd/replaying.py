@@ -14,7 +14,7 @@ from psgd.core.objective import Weights
 from psgd.errors import InputError, ReplayMismatch
 from psgd.problems.loading import load_problem
 from psgd.runs.ledger import checksum
-from psgd.runs.run import RUNNING, Run, load_run
+from psgd.runs.run import Run, load_run
 from psgd.runtimes import provenance
 from psgd.runtimes.plan import Plan
 from psgd.runtimes.replay import BrokenLedger, Replay
@@ -64,6 +64,7 @@ def replay(
         weights = engine.weights()
     except BrokenLedger as error:
         raise ReplayMismatch(f"{run.folder.ledger} has changed: {error}") from None
+    run.weights_like(weights)
     identical = all(weights[name].tobytes() == saved.tobytes() for name, saved in run.weights.items())
     worst, name = max((_difference(weights[name], saved), name) for name, saved in run.weights.items())
     ledger_changed = checksum(run.ledger) != run.summary["ledger_checksum"]
@@ -87,7 +88,7 @@ def _problem_of(run: Run, problem: Any, paths: Mapping[str, Any]) -> Any:
             "a hogwild run cannot be replayed: its workers read and write at once, and no ledger can say "
             "what each one saw. Use --algorithm incon for inconsistent reads that replay"
         )
-    if run.status in (RUNNING, "failed"):
+    if not run.is_whole:
         raise InputError(f"{run.path} has not ended well (its status is {run.status}); finish it with --resume first")
     problem = run.config["problem"] if problem is None else problem
     if problem is None:

@@ -1,12 +1,17 @@
 """`psgd.train`: options in, a Run out."""
 
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from psgd import config
+from psgd.console import say
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
 from psgd.errors import Diverged, InputError, Interrupted, RunFailed
+from psgd.launcher import launch
 from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.runs.folder import RunFolder
 from psgd.runs.run import Run
@@ -16,6 +21,8 @@ from psgd.runtimes.launch_environment import launched_rank, launched_size
 from psgd.runtimes.outcome import REFUSED, Outcome, weights_to_keep
 from psgd.runtimes.plan import Plan, make_plan
 from psgd.runtimes.recorder import describe
+from psgd.runtimes.shipping import ship
+from psgd.runtimes.simulated import simulate
 from psgd.runtimes.watcher import Console
 
 
@@ -36,6 +43,10 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     under_launcher = launched_size() > 1
     console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
     weights = None
+    if is_torch_problem(problem) and options.get("seed") is None and not options.get("resume"):
+        from psgd.pytorch.continuation import next_seed
+
+        options = {**options, "seed": next_seed(problem.model)}
     if under_launcher:
         from psgd.runtimes.mpi.session import Session
 
@@ -54,21 +65,27 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
 def _train_here(problem: Any, options: Mapping[str, Any], name: str | None, console: Console) -> tuple[Plan, Outcome]:
     given = resuming.with_saved_options(config.check(options))
     config.resolve(given)  # conflicts are refused before the data is read
-    plan = make_plan(load_problem(problem, given), name, given)
-    if plan.options.resume and (finished := resuming.take_up(plan, describe(plan))):
-        return plan, finished
-    if plan.options.in_process:
-        from psgd.runtimes.simulated import simulate
-
-        return plan, simulate(plan, describe(plan), console)
-    from psgd.launcher import launch
-
-    return plan, launch(plan, given, console)
+    problem = load_problem(problem, given)
+    with ExitStack() as cleanup:
+        if not config.resolve(given, getattr(problem, "defaults", None)).in_process:
+            # Packed first: checking the problem fetches samples, on which a data set may open its files.
+            parcel = ship(problem, name, given | {"callback": None})
+            cleanup.callback(os.close, parcel)
+        plan = make_plan(problem, name, given)
+        if plan.options.resume and (finished := resuming.take_up(plan, describe(plan))):
+            return plan, finished
+        return plan, simulate(plan, describe(plan), console) if plan.options.in_process else launch(
+            plan, parcel, console
+        )
 
 
 def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:
     """The user's model, and an optimizer that they built, end as a plain loop would leave them."""
     plan.objective.load(weights)
+    if is_torch_problem(plan.problem) and outcome.status not in (DIVERGED, FAILED, REFUSED):
+        from psgd.pytorch.continuation import remember
+
+        remember(plan.problem.model, plan.options.seed)
     if outcome.optimizer_state:
         from psgd.pytorch.tensors import to_tensors
 
@@ -81,8 +98,8 @@ def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_laun
         run = Run(RunFolder(outcome.path), outcome.config, outcome.summary, is_main=launched_rank() == 0)
         if weights and not run.is_main and outcome.status not in (DIVERGED, FAILED, REFUSED):
             run.weights = weights  # this rank may not see the folder
-        if run.is_main and not quiet and outcome.status not in (FAILED, REFUSED):
-            print(summary_text(run), flush=True)
+        if run.is_main and not quiet and run.is_whole:
+            say(summary_text(run), sys.stdout)
     kind = {REFUSED: InputError, FAILED: RunFailed, DIVERGED: Diverged, INTERRUPTED: Interrupted}.get(outcome.status)
     if kind is None:
         assert run is not None

@@ -48,6 +48,7 @@ def no_ranks(monkeypatch):
         ("quadratic --worker-time ledger:absent", "not a run folder"),
         ("quadratic --rule dc-asgd --rule-arg lambda=1", "takes strength"),
         ("quadratic --partition label", "needs a problem with `labels`"),
+        ("quadratic --simulate --worker-time 0 --seconds 1", "never moves the virtual clock"),
         ("quadratic --resume", "needs --out"),
         ("quadratic --data somewhere", "takes no --data"),
         ("synthetic-mlp --samples 1e12", "the limit is"),

@@ -88,13 +88,13 @@ def test_one_worker_equals_a_plain_loop_with_a_callback_in_this_process():
         psgd.train(
             psgd.TorchProblem(ours, torch.nn.CrossEntropyLoss(), data), workers=1, max_delay=0, sampling="ig",
             batch_size=8, updates=12, optimizer=own, lr_scheduler=halving, lr_scheduler_interval="update",
-            callback=lambda row: print(row, file=unpicklable) or rows.append(row["version"]),
+            callback=lambda row: print(row, file=unpicklable) or rows.append(ours[5].bias[0].item()),
         )  # fmt: skip
     scheduler = halving(optimizer)
     plain_loop(theirs, data, optimizer, 12, after_step=lambda step: scheduler.step())
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-9)
     torch.testing.assert_close(own.state_dict()["state"], optimizer.state_dict()["state"])
-    assert rows == [0, 4, 8, 12]
+    assert len(set(rows)) == 4 and rows[-1] == ours[5].bias[0].item()
     assert "mpi4py.MPI" not in sys.modules
 
 
@@ -203,6 +203,31 @@ def test_a_run_goes_on_without_a_paused_worker_or_names_it(launcher, workers, st
     assert "rank 1" in command.stderr
     summary = json.loads(Path("run/summary.json").read_text())
     assert summary["gradients_lost"] >= 1 and (status or summary["gradients_applied"] == 400)
+
+
+def test_own_ranks_see_what_the_script_set_in_its_neighbours_even_with_no_streams_and_a_long_tmpdir():
+    Path("settings.py").write_text("SLOPE = 1")
+    Path("toy.py").write_text("""
+import numpy as np, settings
+class Toy:
+    samples = 1
+    def initial(self, rng):
+        return np.zeros(1)
+    def gradient(self, x, rows, rng, out):
+        out[:] = settings.SLOPE
+        return 0.0
+""")
+    script = "import psgd, settings, toy; settings.SLOPE = 7; psgd.train(toy.Toy(), workers=1, lr=1, out='run')"
+    Path("script.py").write_text(script)
+    (long := Path("t" * 120).absolute()).mkdir()
+    assert run_command(["sh", "-c", f"'{sys.executable}' script.py >&- 2>&-"], TMPDIR=str(long)).status == 0
+    assert psgd.load_run("run").weights["x"] == -7
+
+
+def test_a_rank_that_leaves_the_script_ends_the_next_run():
+    script = "import psgd; psgd.train('quadratic', updates=1).is_main and psgd.train('quadratic', updates=1)"
+    command = run_command([*mpiexec(2), sys.executable, "-c", script], timeout=30)
+    assert command.status != 0 and "rank 1 has left the script" in command.stderr
 
 
 def test_bad_input_under_mpiexec_is_one_message_and_exit_2():

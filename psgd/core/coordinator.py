@@ -27,6 +27,9 @@ class Workers(Protocol):
     def evaluate(self, version: int) -> None:
         """Measure the iterate as it is now. The answer, at once or later, is a call of `evaluated`."""
 
+    def snapshot(self, version: int) -> Vector:
+        """The iterate of the evaluation that is being reported. Kept only for a run with a callback."""
+
     def finish_writes(self) -> None:
         """Return once the iterate holds every update, where workers write to it themselves."""
 
@@ -41,17 +44,14 @@ class Journal(Protocol):
 
 
 class Coordinator:
-    def __init__(
-        self, scheduler: Scheduler, server: Server, budget: Budget, evaluations: Interval, lockstep: bool
-    ) -> None:
-        """Under `lockstep` no job starts during an evaluation, so that each round hears from every shard."""
+    def __init__(self, scheduler: Scheduler, server: Server, budget: Budget, evaluations: Interval) -> None:
         self.scheduler, self.server, self.budget = scheduler, server, budget
         self.status: str | None = None  # set once no more updates will be made
         self.reason = ""
         self.train_seconds = 0.0
         self.waited = [0.0] * scheduler.workers
         self.notify_after_update = False
-        self._evaluations, self._lockstep = evaluations, lockstep
+        self._evaluations = evaluations
         self._deadline = math.inf if budget.seconds is None else budget.seconds
         self._ending: str | None = None  # the status to end with at the fence
         self._free_since = [0.0] * scheduler.workers
@@ -82,23 +82,29 @@ class Coordinator:
     def end(self) -> None:
         """Let go of the runtime, which refers back to this, so that its vectors are freed at once."""
         del self._workers, self._journal, self._decided
+        self.scheduler.visible, self.server.stepper = None, self.server.rule
 
-    def hand_out(self, now: float, just_one: bool = False) -> None:
-        """Start every job that may start."""
+    def hand_out(self, now: float, most: int = 0) -> bool:
+        """Start a job on each worker that is free now, or on `most`. Returns whether more might start at once."""
         if now >= self._deadline:
             self.stop(FINISHED)
         scheduler = self.scheduler
-        while scheduler.free and self.status is None and not (self._lockstep and self._rows):
+        # Counted first, since results may arrive within `send`, and the runtime has chores of its own.
+        left = most or len(scheduler.free)
+        while left and self.status is None:
             job = scheduler.start()
             if job is None:
-                return
+                return False
             job.started = now
-            self.waited[job.worker] += max(0.0, now - self._free_since[job.worker])
+            if now > self._free_since[job.worker]:
+                self.waited[job.worker] += now - self._free_since[job.worker]
             self._workers.send(job)
-            if just_one:
-                return
-        if self.status is not None and not self.done and scheduler.free:
+            left -= 1
+        if self.status is None:
+            return bool(scheduler.free)
+        if not self.done and scheduler.free:
             self._evaluate()
+        return False
 
     def arrive(self, job: Job, now: float) -> None:
         job.arrived = self._free_since[job.worker] = now
@@ -136,7 +142,7 @@ class Coordinator:
         """Start no new job, and end once those under way are applied."""
         if self.status is None and self._ending is None:
             self._ending = status
-            self.scheduler.fence = self.scheduler.next_number
+            self.scheduler.wind_down()
             if self.scheduler.update_ready:
                 self._update(self.train_seconds)
             elif self.scheduler.drained:
@@ -208,7 +214,7 @@ class Coordinator:
         elif self._ending:
             self.status = self._ending
         else:
-            self.scheduler.fence = fence
+            self.scheduler.move_fence(fence)
 
     def _evaluate(self) -> None:
         server = self.server

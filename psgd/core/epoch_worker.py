@@ -58,7 +58,7 @@ class EpochWorker:
             loss = self._run_steps(turn, worker)
         result.parameters[:], result.extras[:], result.state[:] = self._x.values, state["u"], self._x.state
         result.state_since(self.read.counters_and_averages())
-        return len(sampler.shards[worker]), result.loss_if_finite(loss)
+        return sampler.lengths[worker], result.loss_if_finite(loss)
 
     def evaluate(self) -> dict[str, float]:
         self._start_from_read()
@@ -76,4 +76,4 @@ class EpochWorker:
             self._server.take(step, self._gradient, self._x)
             self._server.update()
             total += loss * step.samples
-        return total / len(sampler.shards[shard])
+        return total / sampler.lengths[shard]

@@ -55,6 +55,13 @@ class Objective(ABC):
     def measure(self, rows: np.ndarray) -> Mapping[str, float]:
         """An evaluation's figures other than the loss and the gradient's norm on these training rows."""
 
+    def unsaved_state(self) -> Weights:
+        """Arrays that the problem computes with and that are no weights. Ranks must agree on them too."""
+        return {}
+
+    def load_unsaved_state(self, arrays: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+        pass
+
     def seed(self, seed: int) -> None:  # noqa: B027
         """Seed any global generator beside those of NumPy and `random`."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from psgd.core.randomness import Purpose, Streams
+from psgd.errors import InputError
 
 _IID_BATCHES_AT_ONCE = 64
 _CACHED_ROWS = 1 << 20
@@ -14,9 +15,15 @@ _CACHED_ROWS = 1 << 20
 class Sampler:
     """Batches from each shard. Without a partition there is one shard, which all workers draw from."""
 
-    def __init__(self, shards: Sequence[np.ndarray], batch_size: int, sampling: str, seed: int) -> None:
+    def __init__(
+        self, shards: Sequence[np.ndarray], batch_size: int, sampling: str, seed: int, drop_last: bool = False
+    ) -> None:
         self.shards, self.batch_size, self.sampling = shards, batch_size, sampling
-        self.batches = [-(-len(shard) // batch_size) for shard in shards]  # in an epoch of each shard
+        # The rows, and the batches, in an epoch of each shard.
+        self.lengths = [len(shard) - drop_last * (len(shard) % batch_size) for shard in shards]
+        if not all(self.lengths):
+            raise InputError(f"--drop-last leaves no batch of {batch_size} in {min(map(len, shards))} rows")
+        self.batches = [-(-length // batch_size) for length in self.lengths]
         self._rounds = [_IID_BATCHES_AT_ONCE] * len(shards) if sampling == "iid" else self.batches
         self._streams = Streams(seed, Purpose.ROWS)
         self._orders: OrderedDict[tuple[int, int], np.ndarray] = OrderedDict()
@@ -38,11 +45,11 @@ class Sampler:
         """The rows of one epoch, or under iid of a run of batches."""
         rows = self.shards[shard]
         if self.sampling == "ig":
-            return rows[:]
+            return rows[: self.lengths[shard]]
         rng = self._streams.at(0 if self.sampling == "so" else round_number, shard)
         if self.sampling == "iid":
             return rows[rng.integers(len(rows), size=_IID_BATCHES_AT_ONCE * self.batch_size)]
-        return rng.permutation(rows)
+        return rng.permutation(rows)[: self.lengths[shard]]
 
 
 def evaluation_rows(samples: int, wanted: int | str, seed: int) -> np.ndarray:

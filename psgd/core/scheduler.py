@@ -38,6 +38,7 @@ class Scheduler:
         self.visible: Callable[[int], int] | None = None
         self._arrivals = 0
         self._returned: deque[Job] = deque()  # to be handed out again
+        self._put_off: list[Job] = []  # returned jobs that the fence has no room for
         self._just_dropped: set[int] = set()
         self._turns = [0] * workers if own_rows else None
 
@@ -49,6 +50,16 @@ class Scheduler:
     @property
     def update_ready(self) -> bool:
         return self.filled == self.aggregate or (self.filled > 0 and self.drained)
+
+    def move_fence(self, fence: int) -> None:
+        """Between updates: let `fence` jobs be applied in all. After a resume, more may have been numbered."""
+        self._returned += self._put_off
+        self._put_off = [self._returned.pop() for _ in range(self.next_number - fence)][::-1]
+        self.fence = fence
+
+    def wind_down(self) -> None:
+        """Start no more jobs than those under way need."""
+        self.fence = min(self.fence, self.next_number)
 
     def start(self) -> Job | None:
         if not self.free:
@@ -115,7 +126,9 @@ class Scheduler:
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates. Jobs under way are saved as not yet started."""
-        unapplied = sorted((job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned))
+        unapplied = sorted(
+            (job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned, *self._put_off)
+        )
         return {
             "version": self.version,
             "next": self.next_number,
@@ -263,6 +276,39 @@ class DropScheduler(Scheduler):
 
     def _unbook(self, job: Job) -> None:
         _discard(self._readers, job.read_version, job)
+
+
+class RoundScheduler(Scheduler):
+    """For synchronous runs on shards: an update takes one result from each, or else none.
+
+    Results are held until the round is complete, since a part of one would favour its shards.
+    """
+
+    def __init__(self, workers: int) -> None:
+        super().__init__(workers, workers, own_rows=True)
+        self._held: dict[int, Job] = {}  # by worker
+
+    def arrive(self, job: Job) -> Job | None:
+        super().arrive(job)
+        return self.next_held()
+
+    def next_held(self) -> Job | None:
+        all_started = len(self.undecided) + self.filled == self.workers or self.next_number >= self.fence
+        if self._held and all_started and not self._returned and len(self._held) == len(self.undecided):
+            return self._accept(self._held.popitem()[1])
+        return None
+
+    def lose(self, job: Job) -> None:
+        super().lose(job)
+        self._held.pop(job.worker, None)
+
+    def wind_down(self) -> None:
+        started = len(self.undecided) + len(self._returned)
+        self.fence = min(self.fence, self.next_number + (self.workers - started if started else 0))
+
+    def _has_place_for(self, job: Job) -> bool:
+        self._held[job.worker] = job
+        return False
 
 
 def _discard(groups: dict[int, dict[int, Job]], key: int, job: Job) -> None:

@@ -54,7 +54,12 @@ def _columns(data: Any) -> list[Any] | None:
         return list(data.tensors)
     if _is_column(data):
         return [data]
-    parts = list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
+    # A short list of unlike arrays is [inputs, targets], and any other list holds samples.
+    is_short = isinstance(data, list) and len(data) <= 4 and all(map(_is_column, data))
+    is_parts = is_short and len({len(part) for part in data}) == 1 < len({part.shape for part in data})
+    parts = (
+        list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) or is_parts else []
+    )
     return parts if parts and all(map(_is_column, parts)) else None
 
 
@@ -77,7 +82,7 @@ class Batches:
             if isinstance(column, np.ndarray) and column.dtype.name in casts
         ]
         self._keys = list(data) if columns and isinstance(data, Mapping) else None
-        self._bare = _is_column(data)
+        self._bare, self._named = _is_column(data), getattr(data, "_make", None)
         self.samples = len(self._subset if self._subset is not None else columns[0] if columns else data)
 
     def __getitem__(self, rows: np.ndarray) -> Any:
@@ -97,7 +102,7 @@ class Batches:
             return digest([self._subset, *map(to_array, self._columns)])
         rows = np.unique(np.linspace(0, self.samples - 1, _FINGERPRINT_SAMPLES).astype(np.int64))
         rows = rows if self._subset is None else self._subset[rows]
-        first, second = (self._seeded_digests(rows.tolist()) for _ in range(2))
+        first, second = (self._seeded_digest(rows.tolist()) for _ in range(2))
         # A Dataset with a generator of its own never repeats a sample, which is no sign of other data.
         return digest([self.samples, self._subset, first if first == second else None])
 
@@ -114,14 +119,16 @@ class Batches:
         return labels if self._subset is None else labels[self._subset]
 
     def _shaped(self, parts: Any) -> Any:
-        return dict(zip(self._keys, parts, strict=True)) if self._keys else parts[0] if self._bare else parts
+        if self._keys:
+            return dict(zip(self._keys, parts, strict=True))
+        return parts[0] if self._bare else self._named(parts) if self._named else parts
 
     def _fetch(self, rows: list[int]) -> list[Any]:
         if getattr(self._data, "__getitems__", None):
             return self._data.__getitems__(rows)
         return [self._data[row] for row in rows]
 
-    def _seeded_digests(self, rows: list[int]) -> str:
+    def _seeded_digest(self, rows: list[int]) -> str:
         with global_generators_kept(), torch.random.fork_rng(devices=[]):
             seed_global_generators(0)
             torch.default_generator.manual_seed(0)

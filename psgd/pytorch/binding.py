@@ -21,9 +21,9 @@ def cutter(raw: np.ndarray) -> Callable[[slice], torch.Tensor]:
 
 @contextmanager
 def lent(model: nn.Module) -> Iterator[None]:
-    """The model's own tensors, gradients and modes are back afterwards, whatever was bound meanwhile."""
+    """The model's own tensors and gradients are back afterwards, whatever was bound meanwhile."""
     tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
-    modules = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    modules = [(module, dict(module._buffers)) for module in model.modules()]
     try:
         for tensor, _, _ in tensors:
             tensor.grad = None
@@ -32,8 +32,7 @@ def lent(model: nn.Module) -> Iterator[None]:
         for tensor, data, grad in tensors:
             tensor.grad = None
             tensor.data, tensor.grad = data, grad
-        for module, training, buffers in modules:
-            module.training = training
+        for module, buffers in modules:
             module._buffers.update(buffers)
 
 
@@ -61,6 +60,7 @@ class Binding:
             else:
                 parameter.data = torch.empty_like(view, dtype=parameter.dtype)
                 self._uploads.append((parameter.data, view))
+        self._parameters = [(parameter, parameter.data, parameter.data_ptr()) for parameter in flat.parameters]
         self._gradients = flat.parameter_views(cut_result)
         self._buffers = [
             (b, b.tensor, view)
@@ -77,7 +77,9 @@ class Binding:
         """Move the gradients from the parameters into the result."""
         gradients = []
         plain = True
-        for parameter in self._flat.parameters:
+        for parameter, data, address in self._parameters:
+            if parameter.data_ptr() != address:  # the forward pass assigned to its .data
+                parameter.data = data
             gradient, parameter.grad = parameter.grad, None
             gradients.append(gradient)
             plain = plain and gradient is not None and not gradient.is_sparse

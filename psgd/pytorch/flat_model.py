@@ -4,6 +4,7 @@ Each trainable parameter has one slot, however many modules share it. Frozen par
 are not persistent stay out, and never travel.
 """
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,8 +73,8 @@ class FlatModel:
         segments = [segment for segment in segments if segment not in {average.segment for average in averages}]
         self.layout = Layout(
             [Segment(slot.name, slot.shape, numpy_dtype(self.dtype)) for slot in self.slots],
-            buffers=[segment for segment in segments if segment.dtype not in (np.int32, np.int64)],
-            counters=[segment for segment in segments if segment.dtype in (np.int32, np.int64)],
+            buffers=[segment for segment in segments if not _is_counter(segment)],
+            counters=[segment for segment in segments if _is_counter(segment)],
             averages=averages,
             marks=marks,
         )
@@ -85,6 +86,12 @@ class FlatModel:
 
     def buffer_views(self, cut: Callable[[slice], torch.Tensor], layout: Layout) -> list[torch.Tensor]:
         return [cut(layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
+
+
+def _is_counter(segment: Segment) -> bool:
+    """A position that wraps around, such as MoCo's `queue_ptr`, would leave its range if increments were added."""
+    is_position = re.search(r"ptr|pointer|idx|index|indices|cursor", segment.name.rpartition(".")[2])
+    return segment.dtype in (np.int32, np.int64) and not is_position
 
 
 def _as_average(buffer: Buffer, segment: Segment) -> Average | None:

@@ -1,6 +1,7 @@
 """Whether a model's convolutions can run channels-last, which is much faster on most processors."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,21 +10,25 @@ from psgd.core.sampling import Sampler
 from psgd.core.worker import Worker
 from psgd.pytorch.flat_model import convolution_weights
 from psgd.pytorch.objective import TorchObjective
+from psgd.pytorch.optimizers import is_torchs_own, users_own
 from psgd.pytorch.problem import TorchProblem
 
 _TRIAL_ROWS = 2
 
 
-def choose_memory_format(problem: TorchProblem) -> str:
+def suits_channels_last(problem: TorchProblem, optimizer: Any) -> bool:
     """By a trial and not by timing, so that one problem always gets one answer."""
-    contiguous = TorchObjective(problem, _TRIAL_ROWS, False, "cpu")
     if not convolution_weights(problem.model):
-        return "contiguous"
+        return False
+    if not isinstance(optimizer, str) and not is_torchs_own(
+        type(users_own(optimizer, list(problem.model.parameters())))
+    ):
+        return False  # it may call .view() on a weight
     try:
-        found, expected = _trial(TorchObjective(problem, _TRIAL_ROWS, True, "cpu")), _trial(contiguous)
+        found, expected = (_trial(TorchObjective(problem, _TRIAL_ROWS, last, "cpu", None)) for last in (True, False))
     except Exception:  # .view() after a convolution; any other fault comes up again on a worker
-        return "contiguous"
-    return "channels_last" if math.isclose(found, expected, rel_tol=1e-2) else "contiguous"
+        return False
+    return math.isclose(found, expected, rel_tol=1e-2)
 
 
 def _trial(objective: TorchObjective) -> float:

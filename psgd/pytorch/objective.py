@@ -2,34 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from psgd.core.fingerprint import differences, digest
 from psgd.core.layout import Vector
 from psgd.core.objective import Objective, Weights
+from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
+from psgd.pytorch.accuracy import hits
 from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
+from psgd.pytorch.first_pass import first_pass
 from psgd.pytorch.flat_model import FlatModel
+from psgd.pytorch.modes import for_training, in_modes, modes_of
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.tensors import to_array, to_arrays, to_device, to_tensor
 
+_CHECKED_JOB = 3  # by when a moving average of the weights has begun to move
+
 
 class TorchObjective(Objective):
-    def __init__(self, problem: TorchProblem, batch_size: int, channels_last: bool, device: str) -> None:
+    def __init__(
+        self, problem: TorchProblem, batch_size: int, channels_last: bool, device: str, seed: int | None
+    ) -> None:
+        """With a `seed`, the model first gets the chance to set itself up."""
         self.problem, self.model = problem, problem.model
         self.evaluation_batch = batch_size
         self._wanted_device, self._device = device, CPU
+        self._evaluating = self._loss_needs_training = False
         float_dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         self._train = Batches(problem.train_data, problem.collate_fn, float_dtype)
         self._test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, float_dtype)
         self.samples = self._train.samples
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            self._materialise()
+        if seed is not None:
+            rows = evaluation_rows(self.samples, batch_size, seed)
+            first_pass(self.model, lambda: self._loss(*self._loss_arguments(self._train[rows])), seed)
         self.flat = FlatModel(self.model, channels_last)
         self.layout = self.flat.layout
 
@@ -43,6 +55,22 @@ class TorchObjective(Objective):
             tensor = to_tensor(array)
             state[name] = tensor.to_sparse(layout=state[name].layout) if state[name].layout != tensor.layout else tensor
         self.model.load_state_dict(state)
+
+    def unsaved_state(self) -> Weights:
+        """Buffers that are not persistent, and tensors that are plain attributes, such as random features."""
+        return {
+            f"{prefix}.{name}": to_array(tensor)
+            for prefix, module in self.model.named_modules()
+            for name, tensor in (
+                vars(module) | {n: module._buffers.get(n) for n in module._non_persistent_buffers_set}
+            ).items()
+            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.requires_grad
+        }
+
+    def load_unsaved_state(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, to_tensor(array).clone())
 
     def pack(self, x: Vector) -> None:
         for own, view in self._pairs(x):
@@ -68,10 +96,14 @@ class TorchObjective(Objective):
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         criterion = self.problem.loss_fn if isinstance(self.problem.loss_fn, nn.Module) else nn.Module()
-        with lent(self.model), lent(criterion), torch.random.fork_rng(devices=[]), torch.enable_grad():
-            # A model in training mode may hold layers that its owner put in eval mode, such as frozen BatchNorm.
-            if not self.model.training:
-                self.model.train()
+        with (
+            for_training(self.model),
+            lent(self.model),
+            lent(criterion),
+            torch.random.fork_rng(devices=[]),
+            torch.enable_grad(),
+        ):
+            self._training_modes, self._jobs = modes_of(self.model), 0
             criterion.to(self._device)
             try:
                 yield
@@ -80,17 +112,15 @@ class TorchObjective(Objective):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.model.modules()]
         cudnn = torch.backends.cudnn.enabled
         # cuDNN's recurrent layers have no backward pass in eval mode.
-        torch.backends.cudnn.enabled = cudnn and not any(isinstance(module, nn.RNNBase) for module, _ in modes)
-        self.model.eval()
+        recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        torch.backends.cudnn.enabled, self._evaluating = cudnn and not recurrent, True
         try:
-            yield
+            with in_modes(self.model, [(self.model, False)]):
+                yield
         finally:
-            torch.backends.cudnn.enabled = cudnn
-            for module, training in modes:
-                module.training = training
+            torch.backends.cudnn.enabled, self._evaluating = cudnn, False
 
     def bind(self, read: Vector, result: Vector) -> None:
         self._binding = Binding(self.flat, read, result, self._device)
@@ -103,7 +133,17 @@ class TorchObjective(Objective):
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         self._binding.before_job()
-        loss = self._loss(*self._loss_arguments(self._train[rows]))
+        if self._evaluating:
+            loss = self._evaluated_loss(self._train[rows])
+        else:
+            self._jobs += 1
+            frozen = self._jobs == _CHECKED_JOB and self._frozen_digests()
+            loss = self._loss(*self._loss_arguments(self._train[rows]))
+            if frozen and (changed := differences(frozen, self._frozen_digests())):
+                raise InputError(
+                    f"the forward pass changes the frozen parameter {changed[0]}, which stays on each worker; "
+                    "register it as a buffer, so that it reaches the server"
+                )
         if not loss.requires_grad:
             raise InputError("the loss does not depend on any trainable parameter; was it detached?")
         loss.backward()
@@ -111,7 +151,9 @@ class TorchObjective(Objective):
         return loss.item()
 
     def measure(self, rows: np.ndarray) -> Mapping[str, float]:
-        with torch.no_grad():
+        # A metric may call .view() on an output that channels-last convolutions made.
+        contiguous = self.model.register_forward_hook(_make_contiguous if self.flat.channels_last else lambda *_: None)
+        with torch.no_grad(), contiguous:
             if self._test is not None:
                 means = self._means(self._test, np.arange(self._test.samples))
                 figures = {f"test_{name}": mean for name, mean in means.items()}
@@ -120,18 +162,36 @@ class TorchObjective(Objective):
                 figures = {name: means[name] for name in self.problem.metrics}
             else:
                 figures = {}
-            return figures | to_arrays(self.problem.evaluate(self.model) if self.problem.evaluate else {})
+            own = self.problem.evaluate(self.model) if self.problem.evaluate else {}
+        if not isinstance(own, Mapping):
+            raise InputError(f"evaluate must return a dict of figures by name, not {type(own).__name__}")
+        return figures | to_arrays(own)
+
+    def _evaluated_loss(self, batch: Any) -> torch.Tensor:
+        """Detectors, and nets with an auxiliary head, give what their loss needs only in training mode."""
+        if not self._loss_needs_training:
+            with suppress(Exception):  # any other fault comes up again just below
+                return self._loss(*self._loss_arguments(batch))
+        with in_modes(self.model, self._training_modes):
+            loss = self._loss(*self._loss_arguments(batch))
+        self._loss_needs_training = True
+        return loss
 
     def _means(self, batches: Batches, rows: np.ndarray) -> dict[str, float]:
-        sums: defaultdict[str, float] = defaultdict(float)
+        totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # the sum and its weight
         for start in range(0, len(rows), self.evaluation_batch):
             part = rows[start : start + self.evaluation_batch]
             arguments = self._loss_arguments(batches[part])
-            figures = {"loss": self._loss(*arguments)} | _accuracy(*arguments)
-            figures |= {name: metric(*arguments) for name, metric in self.problem.metrics.items()}
-            for name, figure in figures.items():
-                sums[name] += len(part) * float(figure)
-        return {name: total / len(rows) for name, total in sums.items()}
+            if not self._loss_needs_training:
+                totals["loss"] += len(part) * self._loss(*arguments).item(), len(part)
+            if (right := hits(self.problem.loss_fn, *arguments)) is not None and "accuracy" not in self.problem.metrics:
+                totals["accuracy"] += right.sum().item(), right.numel()
+            for name, metric in self.problem.metrics.items():
+                totals[name] += len(part) * float(metric(*arguments)), len(part)
+        return {name: total / max(1, weight) for name, (total, weight) in totals.items()}
+
+    def _frozen_digests(self) -> dict[str, str]:
+        return {name: digest(to_array(p)) for name, p in self.model.named_parameters() if not p.requires_grad}
 
     def _loss_arguments(self, batch: Any) -> tuple[Any, Any]:
         """(model, batch) for `compute_loss`, and (output, target) for `loss_fn`."""
@@ -161,17 +221,6 @@ class TorchObjective(Objective):
         cut = cutter(x.raw)
         return zip(own, self.flat.parameter_views(cut) + self.flat.buffer_views(cut, x.layout), strict=True)
 
-    def _materialise(self) -> None:
-        """Lazy layers learn their shapes from a first batch."""
-        with torch.no_grad(), self.evaluating():
-            self._loss(*self._loss_arguments(self._train[np.arange(min(2, self.samples))]))
 
-
-def _accuracy(output: Any, target: Any) -> dict[str, torch.Tensor]:
-    """Where the output scores each class and the target names one, as for cross-entropy."""
-    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)) or target.is_floating_point():
-        return {}
-    if output.ndim < 2 or output.shape[1] < 2 or output.shape[:1] + output.shape[2:] != target.shape:
-        return {}
-    counted = target >= 0  # cross-entropy's ignore_index is negative
-    return {"accuracy": (output.argmax(1) == target).sum().double() / counted.sum().clamp(min=1)}
+def _make_contiguous(model: nn.Module, inputs: Any, output: Any) -> Any:
+    return output.contiguous() if isinstance(output, torch.Tensor) else None

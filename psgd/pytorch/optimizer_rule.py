@@ -44,8 +44,12 @@ class TorchOptimizer(Rule):
         self.log: list[dict[str, Any]] = []
 
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        self._parameters = [nn.Parameter(view) for view in self._views(x)]
+        self._homes = self._views(x)
+        self._parameters = [nn.Parameter(view) for view in self._homes]
         self.optimizer = self._build(self._parameters)
+        self._in_place = (
+            optimizers.is_torchs_own(type(self.optimizer)) and not self.optimizer._optimizer_step_post_hooks
+        )
         self._fit_state()
         if self._make_scheduler:
             self._scheduler = self._make_scheduler(self.optimizer)
@@ -88,6 +92,8 @@ class TorchOptimizer(Rule):
             for group in groups:
                 group["lr"] = group["lr"] * update.lr
         self.optimizer.step()
+        if not self._in_place:
+            self._take_assigned()
         if update.lr != 1:
             for group, lr in zip(groups, own, strict=True):
                 group["lr"] = lr
@@ -141,6 +147,12 @@ class TorchOptimizer(Rule):
                 )
             else:
                 parameter.grad = view if kind else None
+
+    def _take_assigned(self) -> None:
+        """After `p.data = ...`, a parameter is no longer a view of the vector."""
+        for parameter, home in zip(self._parameters, self._homes, strict=True):
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
 
     def _fit_state(self) -> None:
         """State that was made for the model's parameters takes the dtype and strides of the server's."""

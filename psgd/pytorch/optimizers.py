@@ -50,7 +50,21 @@ def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
             "the optimizer holds a parameter that is not the model's; build it on this model, and make "
             "whatever else is trained, such as a loss with weights, a submodule of the model"
         )
+    has_scheduler, has_stepped = "step" in vars(optimizer), optimizer.state or hasattr(optimizer, "_opt_called")
+    if (
+        has_scheduler
+        and not has_stepped
+        and any(g["lr"] != g.get("initial_lr", g["lr"]) for g in optimizer.param_groups)
+    ):
+        raise InputError(
+            "a scheduler that psgd cannot step has lowered this optimizer's step size; build none yourself, "
+            "and pass lr_scheduler=lambda optimizer: ... instead"
+        )
     return optimizer
+
+
+def is_torchs_own(kind: type) -> bool:
+    return getattr(torch.optim, kind.__name__, None) is kind
 
 
 def plain_lr(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> float | None:

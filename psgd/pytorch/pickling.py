@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
 from psgd.pytorch.optimizers import attributes_of
 
@@ -36,6 +37,16 @@ def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
 
+def _set_hooks(parameter: torch.nn.Parameter, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
+    """Torch's own pickling drops them, and with them any mask on a gradient."""
+    attributes, on_gradient, after_accumulation = state
+    _set_attributes(parameter, attributes)
+    for hook in on_gradient:
+        parameter.register_hook(hook)
+    for hook in after_accumulation:
+        parameter.register_post_accumulate_grad_hook(hook)
+
+
 class TorchSettings:
     """Unpickling this gives a rank the script's global settings that change what a model computes."""
 
@@ -58,6 +69,13 @@ class TorchReducer:
     def __call__(self, obj: Any) -> Any:
         if isinstance(obj, torch.optim.Optimizer):
             return object.__new__, (type(obj),), attributes_of(obj), None, None, _set_attributes
+        if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):  # it refuses to be pickled
+            return object.__new__, (type(obj),), vars(obj), None, None, _set_attributes
+        if type(obj) is torch.nn.Parameter:
+            hooks = [
+                list((getattr(obj, kind) or {}).values()) for kind in ("_backward_hooks", "_post_accumulate_grad_hooks")
+            ]
+            return torch.nn.Parameter, (obj.data, obj.requires_grad), (vars(obj), *hooks), None, None, _set_hooks
         if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
             return NotImplemented
         storage = obj.untyped_storage()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from psgd.errors import InputError
 from psgd.pytorch.batches import check_data
@@ -37,6 +38,12 @@ class TorchProblem:
             raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise InputError(f"psgd takes the place of {type(model).__name__}; pass model.module")
+        if any(isinstance(module, ScriptModule) for module in model.modules()):
+            raise InputError("a TorchScript module can be neither sent nor rebound; pass the model unscripted")
+        if isinstance(loss_fn, nn.Module):
+            known = set(map(id, model.parameters()))
+            if any(parameter.requires_grad and id(parameter) not in known for parameter in loss_fn.parameters()):
+                raise InputError("loss_fn has trainable parameters; make it a submodule of the model, or freeze them")
         if (loss_fn is None) == (compute_loss is None):
             raise InputError("give either loss_fn(output, target) or compute_loss(model, batch)")
         if isinstance(loss_fn, type):

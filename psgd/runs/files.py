@@ -58,9 +58,14 @@ def write_json(path: Path, content: Mapping[str, Any], durable: bool = False) ->
         partial.write_text(json.dumps(finite, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, *required: str) -> dict[str, Any]:
     with reading(path):
-        return dict(json.loads(path.read_bytes()))
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+        if missing := [key for key in required if key not in content]:
+            raise ValueError(f"it has no {missing[0]!r}")
+        return content
 
 
 def write_weights(

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from psgd.config import FIELDS, Options
 from psgd.errors import InputError
 from psgd.runs.files import read_json
 
@@ -42,6 +43,12 @@ class RunFolder:
             raise InputError(f"{self.config} was not written by psgd")
         if found > FORMAT_VERSION:
             raise InputError(f"{self.path} has format version {found}, from a newer psgd; upgrade to open it")
+        config = read_json(self.config, "problem", "data", "model", "libraries", "ranks", "earlier_stages")
+        if strange := [name for name in config["options"] if name not in FIELDS]:
+            raise InputError(f"{self.config} has the option {strange[0]!r}, which this psgd does not know")
+        # A folder from before an option existed was run as that option's default.
+        for stage in (config, *config["earlier_stages"]):
+            stage["options"] = Options().record() | stage["options"]
         return config
 
     def check_usable(self, resume: bool) -> None:

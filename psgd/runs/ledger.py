@@ -118,3 +118,13 @@ def checksum(table: "pd.DataFrame") -> int:
             cells[place :: len(names)] = part[name].tolist()
         total = zlib.crc32(_format(cells, with_blocks), total)
     return total
+
+
+def checksum_of_start(path: Path, length: int) -> int:
+    """Of the rows within the file's first `length` bytes."""
+    with reading(path), path.open("rb") as file:
+        file.readline()
+        total = 0
+        while data := file.read(min(1 << 20, max(0, length - file.tell()))):
+            total = zlib.crc32(data, total)
+    return total

@@ -2,13 +2,13 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from psgd.errors import InputError
 from psgd.runs.files import reading, replacing
 
 
@@ -16,9 +16,6 @@ class Log:
     def __init__(self, path: Path, length: int = 0) -> None:
         self.path, self.length = path, length
         self._file = open(path, "ab")  # noqa: SIM115
-        if self._file.tell() < length:
-            self._file.close()
-            raise InputError(f"{path} is shorter than when the checkpoint was taken, so the run cannot resume")
         self._file.truncate(length)
 
     def write(self, data: bytes) -> None:
@@ -38,9 +35,9 @@ class MetricsLog:
     """The first evaluation sets the columns. A figure that appears later widens the file."""
 
     def __init__(self, path: Path, rows_kept: int = 0) -> None:
-        kept = self._read(path)[:rows_kept] if rows_kept else []
+        kept = read_metrics(path, rows_kept) if rows_kept else []
         self._path, self.rows = path, len(kept)
-        self.last = {name: float(text) for name, text in kept[-1].items() if text} if kept else {}
+        self.last = kept[-1] if kept else {}
         self._rewrite(kept)
 
     def append(self, row: Mapping[str, float]) -> None:
@@ -48,7 +45,7 @@ class MetricsLog:
             self._log.write(self._format([row]))
         else:
             self._log.close()
-            self._rewrite([*self._read(self._path), row])
+            self._rewrite([*read_metrics(self._path, self.rows), row])
         self.rows += 1
         self.last = dict(row)
 
@@ -57,11 +54,6 @@ class MetricsLog:
 
     def close(self) -> None:
         self._log.close()
-
-    @staticmethod
-    def _read(path: Path) -> list[dict[str, str]]:
-        with reading(path), path.open(newline="", encoding="utf-8") as file:
-            return list(csv.DictReader(file))
 
     def _rewrite(self, rows: list[Any]) -> None:
         self.columns = list(
@@ -76,6 +68,15 @@ class MetricsLog:
         text = io.StringIO()
         csv.DictWriter(text, self.columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode()
+
+
+def read_metrics(path: Path, most: int) -> list[dict[str, float]]:
+    with reading(path), path.open(newline="", encoding="utf-8-sig") as file:
+        rows = itertools.islice(csv.DictReader(file, restkey="?", restval="?"), most)
+        return [
+            {name: (int if name == "version" else float)(str(text)) for name, text in row.items() if text}
+            for row in rows
+        ]
 
 
 def json_lines(entries: Iterable[Mapping[str, Any]]) -> bytes:

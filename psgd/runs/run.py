@@ -2,11 +2,15 @@
 
 import functools
 import os
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from psgd.core.fingerprint import differences
+from psgd.errors import InputError
 from psgd.runs.files import read_json, read_weights, reading
 from psgd.runs.folder import RunFolder
 from psgd.runs.ledger import read_ledger
@@ -33,16 +37,21 @@ class Run:
     def status(self) -> str:
         return self.summary["status"]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the server ended the run itself, with a ledger and weights that agree."""
+        return "ledger_checksum" in self.summary and self.status != "failed"
+
     @functools.cached_property
     def ledger(self) -> "pd.DataFrame":
-        return read_ledger(self.folder.ledger, whole=self.status not in (RUNNING, "failed"))
+        return read_ledger(self.folder.ledger, whole=self.is_whole)
 
     @functools.cached_property
     def metrics(self) -> "pd.DataFrame":
         import pandas as pd
 
         with reading(self.folder.metrics):
-            return pd.read_csv(self.folder.metrics)
+            return pd.read_csv(self.folder.metrics, dtype=defaultdict(lambda: "float64", version="int64"))
 
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:
@@ -52,6 +61,14 @@ class Run:
     @functools.cached_property
     def initial_weights(self) -> dict[str, np.ndarray]:
         return read_weights(self.folder.initial)
+
+    def weights_like(self, own: Mapping[str, np.ndarray], initial: bool = False) -> dict[str, np.ndarray]:
+        """The first or the last weights, which must have the names and shapes of `own`."""
+        saved, path = (self.initial_weights, self.folder.initial) if initial else (self.weights, self.folder.model)
+        shapes = [{name: array.shape for name, array in weights.items()} for weights in (saved, own)]
+        if changed := differences(*shapes):
+            raise InputError(f"{path} does not fit the model, first at {changed[0]}")
+        return saved
 
     def job_seconds(self) -> list[list[float]]:
         """How long each applied job took, for each worker that had one."""
@@ -65,4 +82,7 @@ class Run:
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, whether its run has ended or not."""
     folder = RunFolder(path)
-    return Run(folder, folder.read_config(), read_json(folder.summary))
+    config, summary = folder.read_config(), read_json(folder.summary, "status")
+    if summary["status"] in ("finished", "stopped") or "ledger_checksum" in summary:
+        summary = read_json(folder.summary, "updates", "epochs", "train_seconds", "ledger_checksum", "workers")
+    return Run(folder, config, summary)

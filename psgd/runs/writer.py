@@ -3,15 +3,17 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from psgd.core.job import APPLIED, DROPPED, LOST
+from psgd.errors import InputError
 from psgd.runs import files
 from psgd.runs.folder import FORMAT_VERSION, RunFolder
-from psgd.runs.ledger import Ledger, Tally
-from psgd.runs.logs import Log, MetricsLog, json_lines
+from psgd.runs.ledger import Ledger, Tally, checksum_of_start
+from psgd.runs.logs import Log, MetricsLog, json_lines, read_metrics
 from psgd.runs.run import RUNNING
 
 
@@ -23,8 +25,12 @@ class RunWriter:
         self._open = ExitStack()
         folder.claim(resume)
         self._open.callback(folder.release)
-        self.earlier_config = folder.read_config() if folder.holds_run else None
-        self._checkpoint = files.read_tree(folder.checkpoint) if folder.checkpoint.exists() else {}
+        try:
+            self.earlier_config = folder.read_config() if folder.holds_run else None
+            self._checkpoint = self._read_checkpoint()
+        except BaseException:
+            self.close()
+            raise
         self.saved = self._checkpoint.pop("state", None)
         self._optimizer_log: Log | None = None
 
@@ -97,6 +103,23 @@ class RunWriter:
     def close(self) -> None:
         self._open.close()
 
+    def _read_checkpoint(self) -> dict[str, Any]:
+        """Whatever could stop a resume is found here, before anything is cut back."""
+        folder = self.folder
+        if not folder.checkpoint.exists():
+            return {}
+        kept = files.read_tree(folder.checkpoint)
+        whole = {
+            folder.ledger: checksum_of_start(folder.ledger, kept["tally"]["length"]) == kept["tally"]["checksum"],
+            folder.metrics: not kept["metrics_rows"]
+            or len(read_metrics(folder.metrics, kept["metrics_rows"])) == kept["metrics_rows"],
+            folder.optimizer_log: _size(folder.optimizer_log) >= kept["optimizer_length"],
+        }
+        for path, is_whole in whole.items():
+            if not is_whole:
+                raise InputError(f"cannot resume: {path} is not as it was when {folder.checkpoint.name} was written")
+        return kept
+
     def _open_optimizer_log(self, length: int) -> Log:
         self._optimizer_log = Log(self.folder.optimizer_log, length)
         self._open.callback(self._optimizer_log.close)
@@ -111,6 +134,10 @@ class RunWriter:
         if version > (stages[-1]["until_version"] if stages else 0):
             stages.append({"until_version": version} | {key: earlier[key] for key in ("options", "libraries", "ranks")})
         return stages
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def mark_ended(path: str, status: str, reason: str) -> None:

@@ -38,4 +38,5 @@ def weights_to_keep(outcome: Outcome) -> Weights | None:
     if outcome.path is None:
         return None
     folder = RunFolder(outcome.path)
-    return read_weights(folder.initial if outcome.status in (DIVERGED, FAILED, REFUSED) else folder.model)
+    ended_badly = outcome.summary is None or outcome.summary["status"] in (DIVERGED, FAILED)
+    return read_weights(folder.initial if ended_badly else folder.model)

@@ -38,6 +38,12 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
+def dumps(content: Any) -> bytes:
+    """The same pickle in one piece, for `pickle.loads`."""
+    _Pickler(pickled := io.BytesIO(), None).dump(content)
+    return pickled.getvalue()
+
+
 def pack(content: Any) -> int:
     """The descriptor of a file that holds `content`. The caller closes it."""
     descriptor, spans, pickled = anonymous_file(), [], io.BytesIO()

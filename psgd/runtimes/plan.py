@@ -18,7 +18,7 @@ from psgd.core.problem import NumpyObjective
 from psgd.core.randomness import Purpose, Streams
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import Sampler, evaluation_rows
-from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
+from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
 from psgd.core.step_sizes import Schedule, from_theorem, schedule
 from psgd.core.worker import Worker
@@ -40,7 +40,10 @@ def make_plan(problem: Any, name: str | None, given: Mapping[str, Any]) -> "Plan
 
         options = with_theorem_step(options, given, lambda trial: Plan(problem, name, trial))
     plan = Plan(problem, name, options)
-    plan.worker_times(0)
+    options, times = plan.options, plan.worker_times(0)
+    by_clock_alone = options.simulate and plan.budget.total_updates() is None
+    if by_clock_alone and times and not all(next(times(worker)) for worker in range(options.workers)):
+        raise InputError("a --worker-time of 0 never moves the virtual clock to --seconds; give --updates or --epochs")
     return plan
 
 
@@ -58,8 +61,12 @@ class Plan:
             self.layout = self.layout.with_extras(self.layout.dimension)
         self.blocks = self.layout.blocks(options.blocks)
         shards = partition(options.partition, samples, options.workers, self.objective.labels, options.seed)
+        # A callback finds the evaluated weights in the model, so that it can save the best.
+        self.shows_weights = options.callback is not None and is_torch_problem(problem)
         self.own_rows = len(shards) > 1
-        self.sampler = Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed)
+        self.sampler = Sampler(
+            shards, min(options.batch_size, 2**40), options.sampling, options.seed, options.drop_last
+        )
         self.budget = Budget(
             updates=options.updates,
             epochs=options.epochs,
@@ -107,8 +114,7 @@ class Plan:
 
     def coordinator(self, x: Vector) -> Coordinator:
         evaluations = Interval(parse_span(self.options.eval_every), self.budget.jobs_per_epoch)
-        lockstep = self.options.synchronous and self.own_rows
-        return Coordinator(self._scheduler(), self.server(x), self.budget, evaluations, lockstep)
+        return Coordinator(self._scheduler(), self.server(x), self.budget, evaluations)
 
     def worker_times(self, stream: int) -> WorkerTimes | None:
         spec = self.options.worker_time
@@ -133,6 +139,8 @@ class Plan:
     def _scheduler(self) -> Scheduler:
         options = self.options
         shape = (options.workers, options.aggregate, self.own_rows)
+        if options.synchronous and self.own_rows:
+            return RoundScheduler(options.workers)
         if options.max_delay is None:
             return Scheduler(*shape)
         # Imposed delays come one job at a time, so nothing is dropped, but a read past the bound never starts.
@@ -186,13 +194,16 @@ def _objective_for(problem: Any, options: Options) -> tuple[Objective, Options]:
         if options.device != "cpu":
             raise InputError(f"--device {options.device} needs a TorchProblem")
         return NumpyObjective(problem, options.seed), options
-    from psgd.pytorch.memory_format import choose_memory_format
+    from psgd.pytorch.memory_format import suits_channels_last
     from psgd.pytorch.objective import TorchObjective
 
+    objective = TorchObjective(problem, options.batch_size, False, options.device, options.seed)
     if options.memory_format == "auto":
-        options = dataclasses.replace(options, memory_format=choose_memory_format(problem))
-    channels_last = options.memory_format == "channels_last"
-    return TorchObjective(problem, options.batch_size, channels_last, options.device), options
+        chosen = "channels_last" if suits_channels_last(problem, options.optimizer) else "contiguous"
+        options = dataclasses.replace(options, memory_format=chosen)
+    if options.memory_format == "channels_last":
+        objective = TorchObjective(problem, options.batch_size, True, options.device, None)
+    return objective, options
 
 
 def _rule_for(options: Options) -> Rule:

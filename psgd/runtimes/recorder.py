@@ -19,6 +19,7 @@ from psgd.runs.writer import RunWriter
 from psgd.runtimes import provenance
 from psgd.runtimes.outcome import REFUSED, Outcome, failure
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.resuming import check_same_optimizer
 from psgd.runtimes.watcher import Progress, Watcher
 
 TICK = 0.05  # seconds; Open MPI kills a rank a quarter of a second after Ctrl-C
@@ -86,7 +87,12 @@ class Recorder:
         if self._plan.options.shuffling_momentum:
             row["min_grad_norm"] = min(self._writer.metrics.last.get("min_grad_norm", math.inf), row["grad_norm"])
         self._writer.metrics.append(row)
-        self._watcher.evaluated(dict(row))
+        objective = self._plan.objective
+        if self._plan.shows_weights:
+            objective.unpack(self._workers.snapshot(int(row["version"])))
+            self._watcher.snapshot(objective.weights())
+        with objective.evaluating():  # so that a callback's model.eval() or model.train() does not last
+            self._watcher.evaluated(dict(row))
         if self._watcher.request == STOPPED:
             self._coordinator.stop(STOPPED)
 
@@ -110,6 +116,9 @@ class Recorder:
     def _open(self, config: dict[str, Any]) -> None:
         plan, writer, server = self._plan, self._writer, self._server
         if writer.saved:
+            if self._logs_optimizer:
+                described = server.stepper.log[0]  # type: ignore[attr-defined]
+                check_same_optimizer(writer.folder, described, plan.options.lr_scheduler is not None)
             self._coordinator.load_state(writer.saved)
             writer.saved = None
         writer.begin(config, server.version, plan.objective.weights(), plan.options.algorithm == "incon")

@@ -46,7 +46,7 @@ class Replay:
         self._last_reader = {version: at for at, jobs in enumerate(updates) for job in jobs for version in _reads(job)}
         own = {name: array.copy() for name, array in objective.weights().items()}
         try:
-            objective.load(self._run.initial_weights)
+            objective.load(self._run.weights_like(own, initial=True))
             server = None
             for stage, plan in zip(self.stages, plans, strict=True):
                 server = self._server(plan, server)

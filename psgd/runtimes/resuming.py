@@ -1,14 +1,16 @@
 """What `--resume` takes from a run folder, and what it refuses to change."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from psgd.config import FIELDS, LENGTHS, Options, default_bound, flag_name, is_object
-from psgd.core.coordinator import FINISHED, STOPPED
+from psgd.config import FIELDS, LENGTHS, Options, flag_name, is_object
+from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED
 from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import from_theorem, settles
 from psgd.errors import InputError
 from psgd.runs.folder import RunFolder
+from psgd.runs.logs import json_lines, read_json_lines
 from psgd.runs.run import load_run
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
@@ -36,9 +38,6 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = Options(**saved)
     if options.synchronous:
         left_out |= {"aggregate", "max_delay"}
-    elif options.max_delay == default_bound(options) and given.get("workers", 0) > options.workers:
-        # The default bound grows with the workers. It never shrinks, so it holds for the whole ledger.
-        left_out.add("max_delay")
     spec = given.get("lr_schedule", options.lr_schedule)
     if from_theorem(spec) or not isinstance(given.get("optimizer", ""), str):
         left_out.add("lr")
@@ -65,9 +64,21 @@ def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None
     free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
     if was["partition"] != "shared":
         free.remove("workers")  # the shards would be others
+    # An optimizer may come built or as a function, so `check_same_optimizer` compares what it turns out to be.
+    free |= {name for name in ("optimizer", "lr_scheduler") if is_object(was[name]) and is_object(now[name])}
     for name in FIELDS:
-        if name not in free and was.get(name) != now[name] and not (is_object(was.get(name)) and is_object(now[name])):
-            raise InputError(f"{where}: {flag_name(name)} was {was.get(name)} and cannot become {now[name]}")
+        if name not in free and was[name] != now[name]:
+            raise InputError(f"{where}: {flag_name(name)} was {was[name]} and cannot become {now[name]}")
+
+
+def check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
+    """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
+    was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
+    changes = [(key, was.get(key), now[key]) for key in ("optimizer", "parameters") if was.get(key) != now[key]]
+    for old, new in zip(was.get("groups", ()), () if scheduled else now["groups"], strict=False):
+        changes += [(key, old.get(key), new.get(key)) for key in differences(old, new)]
+    for key, old, new in changes:
+        raise InputError(f"cannot resume {folder.path}: the optimizer has changed; {key} was {old} and is {new}")
 
 
 def take_up(plan: Plan, config: Mapping[str, Any]) -> Outcome | None:
@@ -83,7 +94,9 @@ def take_up(plan: Plan, config: Mapping[str, Any]) -> Outcome | None:
         unchanged = limits == [run.config["options"][name] for name in LENGTHS]
         if unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True)):
             return Outcome(run.status, "", str(run.path), run.config, run.summary)
-        if not run.folder.checkpoint.exists():
-            raise InputError(f"cannot continue {run.path}: it has no checkpoint")
-    plan.objective.load(run.initial_weights)  # the frozen ones are in no checkpoint
+    saved_weights = run.status in (FINISHED, STOPPED, INTERRUPTED) and run.summary.get("updates")
+    never = run.config["options"]["checkpoint_every"] == "never"
+    if saved_weights and (never or (run.status != INTERRUPTED and not run.folder.checkpoint.exists())):
+        raise InputError(f"cannot continue {run.path}: it has no checkpoint of its end, and would lose its weights")
+    plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
     return None

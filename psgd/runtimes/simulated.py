@@ -12,6 +12,7 @@ import numpy as np
 from psgd.config import Options, imposed_delay
 from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
+from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
 from psgd.runtimes import provenance
 from psgd.runtimes.in_process import LocalWorker
@@ -40,6 +41,9 @@ class VirtualWorkers:
 
     def evaluate(self, version: int) -> None:
         self._coordinator.evaluated(version, self._local.figures())
+
+    def snapshot(self, version: int) -> Vector:
+        return self._server.x
 
     def finish_writes(self) -> None:
         pass
@@ -93,7 +97,7 @@ class ImposedDelays(VirtualWorkers):
         coordinator.scheduler.visible = self._past_version
 
     def step(self) -> None:
-        self._coordinator.hand_out(self.now, just_one=True)
+        self._coordinator.hand_out(self.now, most=1)
         if self._events:
             (job,) = self._events.pop()
             self.now += next(self._times[job.worker]) / len(self._times)

@@ -5,9 +5,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from psgd.console import say
 from psgd.core.coordinator import INTERRUPTED, STOPPED
 
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -19,6 +20,10 @@ class Progress(NamedTuple):
     loss: float
     mean_delay: float
     max_delay: int
+
+
+def in_parent(row: dict[str, Any]) -> None:
+    """Stands for the user's callback on ranks that psgd started. The callback itself runs in their parent."""
 
 
 class Watcher:
@@ -35,6 +40,9 @@ class Watcher:
     def progress(self, progress: Progress) -> None:
         pass
 
+    def snapshot(self, weights: Any) -> None:
+        """The weights of the evaluation that comes next, if there is a callback and a torch model."""
+
     def evaluated(self, row: dict[str, float]) -> None:
         pass
 
@@ -43,7 +51,7 @@ class Watcher:
 
     def last_words(self, outcome: Any) -> None:
         """From a rank that is about to abort the job."""
-        print(f"psgd: {outcome.reason or outcome.status}", file=sys.stderr, flush=True)
+        say(f"psgd: {outcome.reason or outcome.status}", sys.stderr)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -72,24 +80,30 @@ class Console(Watcher):
     def notice(self, text: str) -> None:
         if self._bar is not None:
             self._bar.clear()
-        print(f"psgd: {text}", file=sys.stderr, flush=True)
+        say(f"psgd: {text}", sys.stderr)
 
     def progress(self, progress: Progress) -> None:
-        if self._quiet or math.isnan(progress.loss):
+        if self._quiet or sys.stderr is None or math.isnan(progress.loss):
             return
         figures = f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})"
-        if self._bar is None:
-            self._bar = self._new_bar(progress, figures)
-        self._bar.set_postfix_str(figures, refresh=False)
-        self._bar.update(progress.updates - self._bar.n)
+        try:
+            if self._bar is None:
+                self._bar = self._new_bar(progress, figures)
+            self._bar.set_postfix_str(figures, refresh=False)
+            self._bar.update(progress.updates - self._bar.n)
+        except OSError:  # nobody is reading any more
+            self._quiet = True
 
     def evaluated(self, row: dict[str, float]) -> None:
-        if self._callback and self._callback(row) and self.request is None:
+        answer = self._callback and self._callback(row)
+        # Only a boolean counts, and not what a logger or a file's write happens to return.
+        if "bool" in str(getattr(answer, "dtype", type(answer).__name__)) and answer and self.request is None:
             self.request = STOPPED
 
     def ended(self, outcome: Any) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with suppress(OSError):
+                self._bar.close()
             self._bar = None
 
     def _new_bar(self, progress: Progress, figures: str) -> Any:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from psgd.core.scheduler import DropScheduler, Scheduler, WaitScheduler
+from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 
 POLICIES = {"wait": WaitScheduler, "drop": DropScheduler}
 
@@ -68,6 +68,18 @@ def test_bound_is_kept_and_every_job_applied_once(policy, own_rows, losses):
             for worker in range(workers):
                 turns = [job.turn for job in drive.applied if job.worker == worker]
                 assert turns == list(range(len(turns))), seed
+
+
+@pytest.mark.parametrize("losses", [0.0, 0.2])
+def test_each_round_takes_one_result_from_each_shard(losses):
+    for seed in range(200):
+        rng = random.Random(seed)
+        workers = rng.randint(2, 6)
+        drive = Drive(RoundScheduler(workers), 0, rng, [rng.choice([1, 0.05]) for _ in range(workers)], losses)
+        drive.to(5 * workers)
+        assert sorted((job.read_version, job.turn, job.worker) for job in drive.applied) == [
+            (version, version, worker) for version in range(5) for worker in range(workers)
+        ]
 
 
 def test_without_a_bound_a_straggler_goes_far_past_any():

@@ -1,5 +1,6 @@
 """Every rank runs each test, as in a user's script under mpiexec. Rank 0 serves four workers."""
 
+import gc
 import os
 import resource
 import threading
@@ -70,6 +71,16 @@ def test_a_consistent_read_is_always_uniform_and_an_inconsistent_one_matches_no_
         audit(inconsistent)
 
 
+def test_a_server_that_is_never_idle_still_keeps_the_time(train):
+    run = train(Ones(1000), algorithm="incon", blocks=1000, seconds=0.2, max_delay=None, eval_every="never")
+    assert not run.is_main or (run.ledger.started > 0.2).sum() <= 4
+
+
+def test_a_slow_update_with_one_worker_overdue_is_not_taken_for_silence(train):
+    options = {"worker_time": [0.03, 1.2, 1.2, 1.2], "worker_timeout": 0.1, "aggregate": 30, "updates": 1}
+    assert train(Line(), **options).summary["gradients_applied"] == 30
+
+
 class Tracer:
     """Each job writes one coordinate of its own, and reports how many writes it can see."""
 
@@ -118,7 +129,9 @@ def test_each_epoch_covers_each_sample_once(train):
 def test_rank_0s_weights_and_options_hold_for_all(train, rank):
     problem = cnn_problem(seed=rank)
     problem.model[1].requires_grad_(False)
+    problem.model.features = torch.full((2,), rank)
     run = train(problem, updates=8, seed=rank, batch_size=4 + rank)
+    assert problem.model.features.eq(0).all()
     assert problem.model[1].weight.equal(small_cnn(seed=0)[1].weight) and run.is_main == (rank == 0)
     assert not run.is_main or psgd.replay(run, problem).identical
 
@@ -232,7 +245,9 @@ def test_nothing_carries_over_from_run_to_run(train):
         return psutil.Process().num_fds(), threading.active_count()
 
     train("quadratic", updates=5)
+    gc.collect()  # the earlier tests' exceptions hold their runs
     before = held()
+    train(cnn_problem(), updates=5, algorithm="hogwild")
     for transport in TRANSPORTS * 2:
         run = train("quadratic", transport, updates=30, on_stale="drop", max_delay=0)
         assert not run.is_main or psgd.replay(run).identical

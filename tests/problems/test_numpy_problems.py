@@ -62,7 +62,9 @@ def test_losses_and_test_figures_by_formula():
     fit = (math.log1p(math.exp(-3)) + math.log1p(math.exp(2))) / 2
     assert at(logistic.Logistic(rows), x)[0] == pytest.approx(fit + 0.005 * (1 / 2 + 4 / 5))
     assert logistic.Logistic(rows, rows).evaluate(x) == pytest.approx({"test_loss": fit, "test_accuracy": 0.5})
-    assert least_squares.LeastSquares(rows, rows).evaluate(x) == pytest.approx({"test_loss": (4 + 9) / 4, "distance": 5})
+    assert least_squares.LeastSquares(rows, rows).evaluate(x) == pytest.approx(
+        {"test_loss": (4 + 9) / 4, "distance": 5}
+    )
     assert least_squares.LeastSquares(rows).evaluate(x) == pytest.approx({"distance": 5})
 
 

@@ -1,14 +1,22 @@
 import errno
+import itertools
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import psgd
+from psgd.core.coordinator import Coordinator
+from psgd.core.delay_rules import RULES
 from psgd.runs import files, logs
 from psgd.runs.folder import RunFolder
+from psgd.runtimes import simulated
 from tests.support import ROOT, Line, audit, simulate
+
+OBJECTS = {"optimizer": torch.optim.Adam, "rule": RULES["staleness-aware"], "out": "run", "resume": True}
 
 
 def contents(folder):
@@ -68,6 +76,69 @@ def test_a_change_is_refused_by_name_and_nothing_is_lost(problem, options, messa
     before = contents("run")
     with pytest.raises(psgd.InputError, match=message):
         simulate(problem, updates=10, out="run", resume=True, **options)
+    assert contents("run") == before
+
+
+def interrupted(version, **options):
+    def interrupt(row):
+        if row["version"] == version:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        simulate(Line(), callback=interrupt, eval_every=1, out="run", **options)
+
+
+@pytest.fixture
+def prompt(monkeypatch):
+    monkeypatch.setattr(simulated, "TICK", 0)
+
+
+def test_an_interrupt_within_a_round_never_merges_a_part_of_it(prompt, monkeypatch):
+    options = {"algorithm": "local-smg", "workers": 3, "worker_time": [1, 2, 3], "epochs": 6}
+    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrive
+
+    def arrive_and_interrupt(*arguments):
+        arrive(*arguments)
+        if next(arrivals) == 8:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Coordinator, "arrive", arrive_and_interrupt)
+    interrupted(None, **options)
+    assert psgd.load_run("run").summary["gradients_applied"] == 6
+    np.testing.assert_equal(simulate(Line(), out="run", resume=True).weights, straight.weights)
+
+
+def test_a_resume_keeps_the_bound_and_stops_at_its_limit_with_more_jobs_outstanding(prompt):
+    interrupted(50, workers=32, updates=1000, lr=0.001)
+    bound = psgd.load_run("run").config["options"]["max_delay"]
+    assert simulate(Line(), out="run", resume=True, updates=55).summary["updates"] == 55
+    run = simulate(Line(), out="run", resume=True, updates=200, workers=64)
+    assert run.config["options"]["max_delay"] == bound
+    audit(run, jobs=200)
+    assert psgd.replay(run, Line()).identical
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "message"),
+    [
+        (lambda: Path("run/metrics.csv").unlink(), {}, "metrics.csv is missing"),
+        (lambda: Path("run/metrics.csv").write_text("version\n0\n"), {}, "metrics.csv is not as it was"),
+        (lambda: Path("run/ledger.csv").write_text("job\n" + "1\n" * 999), {}, "ledger.csv is not as it was"),
+        (lambda: Path("run/summary.json").write_text("{}"), {}, "has no 'status'"),
+        (lambda: Path("run/checkpoint.safetensors").write_text("?"), {}, "cannot be read"),
+        (lambda: files.write_weights(Path("run/initial.safetensors"), {"y": np.ones(1)}), {}, "does not fit"),
+        (lambda: None, {"optimizer": torch.optim.RAdam}, "RAdam"),
+        (lambda: None, {"optimizer": lambda parameters: torch.optim.Adam(parameters, 0.5)}, "lr was 0.001 and is 0.5"),
+        (lambda: None, {"rule": RULES["dc-asgd"]}, "--rule was <StalenessAware>"),
+        (lambda: simulate(Line(), updates=7, checkpoint_every="never", **OBJECTS), {}, "no checkpoint of its end"),
+    ],
+)
+def test_a_resume_that_would_go_wrong_is_refused_and_changes_nothing(damage, options, message):
+    simulate(Line(), updates=5, **OBJECTS)
+    damage()
+    before = contents("run")
+    with pytest.raises(psgd.InputError, match=message):
+        simulate(Line(), updates=10, **OBJECTS | options)
     assert contents("run") == before
 
 

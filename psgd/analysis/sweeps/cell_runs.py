@@ -3,18 +3,20 @@
 import contextlib
 import copy
 import functools
+import pickle
+import shutil
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
-
-import cloudpickle
 
 from psgd.analysis.sweeps.cells import Cell
 from psgd.config import PROBLEM_OPTIONS
 from psgd.errors import Diverged, InputError, PsgdError
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import find, is_torch_problem, load_problem
+from psgd.runs.folder import RunFolder
+from psgd.runtimes import parcel
 from psgd.runtimes.plan import make_plan
 from psgd.training import train_as
 
@@ -54,6 +56,8 @@ def check_cells(cells: Iterable[Cell]) -> None:
 def run_cell(cell: Cell, folder: Path) -> str | None:
     """Train the cell, or go on with it. Returns why it failed, if it did; diverging is a result, not a failure."""
     defaults = {"quiet": True} | (_SIMULATED_DEFAULTS if cell.simulated else {})
+    if RunFolder(folder).holds_run and not RunFolder(folder).checkpoint.exists():
+        shutil.rmtree(folder)  # the sweep's own unfinished cell, which can only start again
     place = {"out": folder, "resume": folder.exists()}
     try:
         problem, options = _own_copy(cell)
@@ -68,7 +72,7 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
 
 def _own_copy(cell: Cell) -> tuple[Any, dict[str, Any]]:
     """Training changes a model, its optimizer and a rule. Copied together, they stay tied to each other."""
-    problem, options = cloudpickle.loads(cloudpickle.dumps((cell.problem, cell.options)))
+    problem, options = pickle.loads(parcel.dumps((cell.problem, cell.options)))
     built_in = isinstance(problem, str) and problem in BUILT_IN
     return _sharing_data(problem, options.get("seed", 0)) if built_in else problem, options
 

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import io
 import os
-import pickle
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -22,6 +21,7 @@ from psgd.core.fingerprint import digest
 from psgd.errors import InputError
 from psgd.problems.loading import source_file
 from psgd.runs.files import reading
+from psgd.runtimes.shipping import UNPICKLABLE
 
 _WITHOUT_EFFECT = ("quiet", "restarts", "checkpoint_every")
 _INSTALLED = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]))
@@ -132,7 +132,7 @@ def _object_digest(key: str, value: Any) -> str:
     describer = _Describer(pickled := io.BytesIO())
     try:
         describer.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+    except UNPICKLABLE as error:
         raise InputError(f"{key} cannot be copied for each cell ({error}); name it as FILE.py:NAME") from None
     return digest([xxhash.xxh3_64_hexdigest(pickled.getvalue()), *map(_source_digests, sorted(describer.sources))])
 
@@ -150,6 +150,8 @@ class _Describer(cloudpickle.Pickler):
             dense = part.detach().cpu().to_dense().contiguous()
             content = dense.reshape(-1).view(torch.uint8).numpy()
             return str, (f"{part.dtype}{part.shape}{part.requires_grad}{digest(content)}",)
+        if torch and isinstance(part, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(part):
+            return types.SimpleNamespace, (), vars(part) | {"kind": type(part).__bases__}
         if isinstance(part, np.ndarray) and not part.dtype.hasobject:
             return str, (digest(part),)
         if isinstance(part, types.CodeType):

@@ -1,6 +1,7 @@
 """Processes that run simulated cells side by side. Each has its own executor, so a crash costs one cell."""
 
 import os
+import pickle
 import signal
 import threading
 import time
@@ -13,6 +14,8 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from psgd.analysis.sweeps.cell_runs import run_cell
 from psgd.analysis.sweeps.cells import Cell
+from psgd.runtimes import parcel
+from psgd.runtimes.shipping import own_modules_by_value
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL = 0.2  # seconds
@@ -29,7 +32,9 @@ def run_in_parallel(
     def start_next(slot: int) -> None:
         if waiting:
             cell = waiting.popleft()
-            running[executors[slot].submit(run_cell, cell, folder_of(cell))] = cell, slot
+            with own_modules_by_value():
+                packed = parcel.dumps(cell)
+            running[executors[slot].submit(_run_packed, packed, folder_of(cell))] = cell, slot
 
     try:
         for slot in range(len(executors)):
@@ -49,6 +54,10 @@ def run_in_parallel(
     finally:
         for executor in executors:
             executor.shutdown(kill_workers=bool(running or waiting))
+
+
+def _run_packed(cell: bytes, folder: Path) -> str | None:
+    return run_cell(pickle.loads(cell), folder)
 
 
 def _new_executor() -> ProcessPoolExecutor:

@@ -37,6 +37,9 @@ class Relay(Watcher):
     def progress(self, progress: Progress) -> None:
         self._tell("progress", progress)
 
+    def snapshot(self, weights: Any) -> None:
+        self._tell("snapshot", weights)
+
     def evaluated(self, row: dict[str, float]) -> None:
         self._tell("evaluated", row)
 
@@ -66,7 +69,7 @@ def main(address: str) -> None:
     try:
         parent = Client(address)
         parent.send((launched_rank(), os.getpid()))
-        sys.path[:], sys.argv[:], name = parent.recv()
+        sys.path[:], sys.argv[:], name, settled = parent.recv()
         content = recv_handle(parent)
         for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
             os.dup2(handle := recv_handle(parent), stream.fileno())
@@ -84,7 +87,7 @@ def main(address: str) -> None:
     except Exception as error:
         relay.ended(failure(error, launched_rank()))
         os._exit(1)
-    outcome = session.run(problem, given, name, return_weights=False)
+    outcome = session.run(problem, given | settled, name, return_weights=False)
     if session.is_main:  # the parent heeds the first, and has one already if the run got under way
         relay.ended(outcome._replace(optimizer_state=None))
 

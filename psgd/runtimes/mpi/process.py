@@ -4,9 +4,11 @@ import atexit
 import os
 import sys
 import time
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
+from psgd.console import say
 from psgd.errors import InputError, Interrupted, PsgdError
 from psgd.runtimes.launch_environment import launched_size
 from psgd.runtimes.outcome import failure
@@ -22,7 +24,7 @@ except (ImportError, RuntimeError) as error:
 from psgd.runtimes.mpi.patience import wait_for
 
 _HAS_ULFM = MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] >= (5,)
-_LEAVING_TAG = 7
+_LEAVING_TAG, _FINALISE_TAG = 1, 2
 _FLUSH_SECONDS = 0.5  # the launcher drops what it has not forwarded when a rank aborts
 
 
@@ -45,8 +47,21 @@ class Process:
             )
         if not self._guarded:
             self._guarded, self._print_uncaught = True, sys.excepthook
+            self._comm, request = MPI.COMM_WORLD.Idup()  # apart from any messages of the user's own
+            wait_for(request.Test)
             sys.excepthook = self._on_uncaught
             atexit.register(self._leave)
+
+    def new_communicator(self) -> MPI.Intracomm:
+        """For one run, so that no message outlives it. A rank that has left the script would never join in."""
+        comm, request = self._comm.Idup()
+        status = MPI.Status()
+        wait_for(lambda: request.Test() or self._comm.Iprobe(MPI.ANY_SOURCE, _LEAVING_TAG, status))
+        if not request.Test():
+            time.sleep(min(self.rank, 3) * 2 * _FLUSH_SECONDS)  # in turn, so that one rank reports
+            say(f"psgd: rank {status.source} has left the script; every rank must call psgd.train", sys.stderr)
+            self.abort(1)
+        return comm
 
     def killed(self) -> set[int]:
         """The dead ranks of a job that has outlived them, which only Open MPI's ULFM allows."""
@@ -60,8 +75,7 @@ class Process:
         return ranks
 
     def abort(self, status: int) -> NoReturn:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        _flush()
         time.sleep(_FLUSH_SECONDS)
         MPI.COMM_WORLD.Abort(status)
         os._exit(status)  # MPICH's Abort may return
@@ -75,28 +89,34 @@ class Process:
             self.abort(1)  # the server's death is the cause, and the launcher reports that
         elif not MPI.Is_finalized():
             text = failure(error, self.rank).reason if not isinstance(error, PsgdError | Interrupted) else error
-            print(f"psgd: {text or 'interrupted'}", file=sys.stderr)
+            say(f"psgd: {text or 'interrupted'}", sys.stderr)
             self.abort(1)
 
     def _leave(self) -> None:
-        """Once every rank that still answers has finished its script, end those that do not."""
-        if not self.absent or MPI.Is_finalized():
+        """Tell the others, wait for all that still answer, and then end those that do not."""
+        if MPI.Is_finalized():
             return
-        sys.stdout.flush()
-        world, present = MPI.COMM_WORLD, set(range(1, self.size)) - self.absent
-        if self.rank:
-            world.send(None, 0, _LEAVING_TAG)
-            try:
-                wait_for(world.irecv(source=0, tag=_LEAVING_TAG).Test)
-            except MPI.Exception:  # under ULFM, an abort ends only the rank that calls it
-                os._exit(self.exit_status)
-            return
-        for rank in present:
-            wait_for(world.irecv(source=rank, tag=_LEAVING_TAG).Test)
-        if not self.absent <= self.killed():
-            self.abort(self.exit_status)
-        for rank in present:  # ULFM can finalise without the dead
-            world.send(None, rank, _LEAVING_TAG)
+        _flush()
+        peers = [0] if self.rank else sorted(set(range(1, self.size)) - self.absent)
+        try:
+            sends = [self._comm.isend(None, peer, _LEAVING_TAG) for peer in peers]
+            for request in (*[self._comm.irecv(source=peer, tag=_LEAVING_TAG) for peer in peers], *sends):
+                wait_for(request.Test)
+            if self.rank and self.absent:
+                wait_for(self._comm.irecv(source=0, tag=_FINALISE_TAG).Test)
+        except MPI.Exception:  # under ULFM, an abort ends only the rank that calls it
+            os._exit(self.exit_status)
+        if self.rank == 0 and self.absent:
+            if not self.absent <= self.killed():
+                self.abort(self.exit_status)
+            for peer in peers:  # ULFM can finalise without the dead
+                self._comm.send(None, peer, _FINALISE_TAG)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
 PROCESS = Process()

@@ -30,6 +30,7 @@ class RemoteWorkers:
         self.deadlines = Deadlines(plan.options.worker_timeout)
         self._server, self._x = coordinator.server, coordinator.server.x
         self._vectors = {worker: (link.results[worker], read) for worker, read in link.reads.items()}
+        self._snapshots: dict[int, Vector] | None = {} if plan.shows_weights else None
         self.busy: dict[int, Job | Evaluation] = {}
         self.overdue: dict[int, float] = {}  # since when, by worker
         self.failure: Outcome | None = None
@@ -37,6 +38,7 @@ class RemoteWorkers:
 
     def start_clock(self) -> None:
         self.origin = time.perf_counter() - self._coordinator.train_seconds
+        self.last_heard = self._coordinator.train_seconds
 
     def now(self) -> float:
         return time.perf_counter() - self.origin
@@ -57,11 +59,15 @@ class RemoteWorkers:
         self._link.reads[worker].raw[:] = self._x.raw
         self._link.send(worker, EVALUATE, 0, 0, 0.0)
 
+    def snapshot(self, version: int) -> Vector:
+        assert self._snapshots is not None
+        return self._snapshots.pop(version)
+
     def collect(self, timeout: float) -> None:
         """Pass on to the coordinator whatever has arrived."""
         longest = self.deadlines.longest
         for worker, kind, samples, loss in self._link.receive(timeout):
-            now = time.perf_counter() - self.origin
+            now = self.last_heard = time.perf_counter() - self.origin
             if kind == RESULT:
                 job: Job = self.busy.pop(worker)  # type: ignore[assignment]
                 job.samples, job.loss = samples, loss
@@ -102,6 +108,8 @@ class RemoteWorkers:
         self.deadlines.longest_evaluation = max(self.deadlines.longest_evaluation, now - task.started)
         self._coordinator.give_back(worker, now)
         if worker not in self.overdue:
+            if self._snapshots is not None:  # copied, since an earlier evaluation may still be out
+                self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[worker].raw.copy())
             self._coordinator.evaluated(task.version, value)
 
 

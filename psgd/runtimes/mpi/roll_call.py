@@ -81,9 +81,11 @@ def check_against_rank_0(config: Mapping[str, Any], plan: Plan) -> None:
 
 def share_weights(world: World, plan: Plan) -> None:
     """Rank 0's weights go to the ranks that have others. Frozen parameters travel only here."""
-    digests = world.together(lambda: digest(plan.objective.weights()))
-    others = [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]
-    if world.rank == 0:
-        world.broadcast(plan.objective.weights(), to=others)
-    elif world.rank in others:
-        plan.objective.load(world.broadcast({}))
+    objective = plan.objective
+    for take, load in ((objective.weights, objective.load), (objective.unsaved_state, objective.load_unsaved_state)):
+        digests = world.together(lambda: digest(take()))  # noqa: B023
+        others = [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]
+        if world.rank == 0:
+            world.broadcast(take(), to=others)
+        elif world.rank in others:
+            load(world.broadcast({}))

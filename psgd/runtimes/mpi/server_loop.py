@@ -42,7 +42,7 @@ def _loop(coordinator: Coordinator, workers: RemoteWorkers, recorder: Recorder, 
     while coordinator.evaluating and not coordinator.done and not workers.failure:
         workers.collect(TICK)
         recorder.tick(coordinator.train_seconds)
-        _look_for_silence(coordinator, workers, watcher)
+        _look_for_silence(workers, watcher)
     workers.start_clock()
     next_tick = 0.0
     while not workers.failure:
@@ -50,21 +50,21 @@ def _loop(coordinator: Coordinator, workers: RemoteWorkers, recorder: Recorder, 
         if now >= next_tick:
             next_tick = now + TICK
             recorder.tick(now)
-            _look_for_silence(coordinator, workers, watcher)
-        coordinator.hand_out(now)
+            _look_for_silence(workers, watcher)
+        more = coordinator.hand_out(now)
         if coordinator.status and coordinator.done:
             return None
-        workers.collect(TICK)
+        workers.collect(0 if more else TICK)
     coordinator.halt(FAILED, workers.failure.reason, workers.now())
     return workers.failure
 
 
-def _look_for_silence(coordinator: Coordinator, workers: RemoteWorkers, watcher: Watcher) -> None:
+def _look_for_silence(workers: RemoteWorkers, watcher: Watcher) -> None:
     now = workers.now()
     for worker in workers.give_up_on_overdue(now):
         watcher.notice(f"rank {worker + 1} does not answer; the run goes on without it until it does")
     if workers.busy.keys() <= workers.overdue.keys() and (silent := workers.silent()):
-        since = max(coordinator.train_seconds, 0.0, *workers.overdue.values())
+        since = max([workers.last_heard, *workers.overdue.values()])
         if now - since > _LAST_CHANCE * max(map(workers.deadlines.for_job, silent)):
             ranks = ", ".join(f"rank {worker + 1}" for worker in silent)
             workers.failure = Outcome(FAILED, f"no answer from {ranks}, and no other worker can take over")

@@ -1,6 +1,5 @@
 """One run on one rank, from the first handshake to the weights that every rank returns."""
 
-import gc
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -49,8 +48,7 @@ class Session:
         except Ended as ended:
             outcome = ended.outcome
         self._world.close()
-        self._coordinator = self._worker = None
-        gc.collect()  # the run's parts refer to each other, and hold the shared memory until they are freed
+        self._coordinator = self._worker = None  # they hold the shared memory
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
         return outcome
 

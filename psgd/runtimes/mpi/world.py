@@ -33,8 +33,7 @@ class Ended(Exception):
 class World:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self.comm, request = MPI.COMM_WORLD.Idup()  # its own, so that no message outlives the run
-        wait_for(request.Test)
+        self.comm = PROCESS.new_communicator()
         self._objects = pkl5.Intracomm(self.comm)
         self.rank, self.size = PROCESS.rank, PROCESS.size
 
