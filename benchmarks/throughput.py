@@ -29,6 +29,7 @@ class Case(NamedTuple):
 
 CASES = {
     "mlp": Case("mlp", RIVALS),
+    "own-class": Case("own_class", RIVALS),
     "synthetic-mlp": Case("mlp", RIVALS[:3]),
     "lenet": Case("lenet", (*RIVALS[:3], *(peer + LAST for peer in RIVALS[1:]))),
     "transformer": Case("transformer", RIVALS),

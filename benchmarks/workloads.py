@@ -33,6 +33,21 @@ def mlp() -> Workload:
     return Workload(student, nn.MSELoss(), TensorDataset(inputs, teacher(inputs).detach()), 32)
 
 
+class _OwnClass(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.layers(inputs)
+
+
+def own_class() -> Workload:
+    """`mlp` within a class of the user's, which psgd must leave to autograd."""
+    workload = mlp()
+    return workload._replace(model=_OwnClass(workload.model))
+
+
 def lenet() -> Workload:
     """431,080 parameters, on Fashion-MNIST."""
     problem = built_in_lenet(FASHION)
@@ -107,7 +122,7 @@ def dataset() -> Workload:
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make for make in (mlp, lenet, transformer, wide, resnet, dataset)
+    make.__name__: make for make in (mlp, own_class, lenet, transformer, wide, resnet, dataset)
 }
 
 

@@ -83,6 +83,7 @@ class Batches:
         ]
         self._keys = list(data) if columns and isinstance(data, Mapping) else None
         self._bare, self._named = _is_column(data), getattr(data, "_make", None)
+        self.is_plain = bool(columns) and collate_fn is None  # none of the user's code makes a batch
         self.samples = len(self._subset if self._subset is not None else columns[0] if columns else data)
 
     def __getitem__(self, rows: np.ndarray) -> Any:

@@ -61,7 +61,7 @@ class Binding:
                 parameter.data = torch.empty_like(view, dtype=parameter.dtype)
                 self._uploads.append((parameter.data, view))
         self._parameters = [(parameter, parameter.data, parameter.data_ptr()) for parameter in flat.parameters]
-        self._gradients = flat.parameter_views(cut_result)
+        self.gradients = flat.parameter_views(cut_result)
         self._buffers = [
             (b, b.tensor, view)
             for b, view in zip(flat.buffers, flat.buffer_views(cut_result, result.layout), strict=True)
@@ -84,7 +84,7 @@ class Binding:
             gradients.append(gradient)
             plain = plain and gradient is not None and not gradient.is_sparse
         if plain:
-            torch._foreach_copy_(self._gradients, gradients)  # type: ignore[arg-type]
+            torch._foreach_copy_(self.gradients, gradients)  # type: ignore[arg-type]
             self._result.marks.fill(DENSE)
         else:
             self._store_uneven(gradients)
@@ -103,7 +103,7 @@ class Binding:
     def _store_uneven(self, gradients: list[torch.Tensor | None]) -> None:
         marks = self._result.marks
         marks.fill(0)
-        for place, (slot, view, gradient) in enumerate(zip(self._flat.slots, self._gradients, gradients, strict=True)):
+        for place, (slot, view, gradient) in enumerate(zip(self._flat.slots, self.gradients, gradients, strict=True)):
             if gradient is None:
                 view.zero_()
             elif not gradient.is_sparse:

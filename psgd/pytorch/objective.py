@@ -15,10 +15,12 @@ from psgd.core.objective import Objective, Weights
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
 from psgd.pytorch.accuracy import hits
+from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
 from psgd.pytorch.first_pass import first_pass
-from psgd.pytorch.flat_model import FlatModel
+from psgd.pytorch.flat_model import DENSE, FlatModel
+from psgd.pytorch.layer_stack import LayerStack, layer_stack
 from psgd.pytorch.modes import for_training, in_modes, modes_of
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.tensors import to_array, to_arrays, to_device, to_tensor
@@ -34,6 +36,7 @@ class TorchObjective(Objective):
         self.problem, self.model = problem, problem.model
         self.evaluation_batch = batch_size
         self._wanted_device, self._device = device, CPU
+        self._stack: LayerStack | None = None
         self._evaluating = self._loss_needs_training = False
         float_dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         self._train = Batches(problem.train_data, problem.collate_fn, float_dtype)
@@ -109,6 +112,7 @@ class TorchObjective(Objective):
                 yield
             finally:
                 vars(self).pop("_binding", None)
+                self._stack = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -124,6 +128,10 @@ class TorchObjective(Objective):
 
     def bind(self, read: Vector, result: Vector) -> None:
         self._binding = Binding(self.flat, read, result, self._device)
+        gradients = dict(zip(map(id, self.flat.parameters), self._binding.gradients, strict=True))
+        self._stack = layer_stack(self.model, self.problem.loss_fn, gradients) if self._device is CPU else None
+        self.uses_global_generators = not (self._stack and self._train.is_plain)
+        result.marks.fill(DENSE)  # as a stack's gradients are
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed would visit every kind of device, and take 100 times as long.
@@ -132,21 +140,14 @@ class TorchObjective(Objective):
             torch.cuda.manual_seed(seed)
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        batch = self._train[rows]
+        if self._stack and self._stack.takes(batch):
+            return self._stack.gradient(*batch).item()
         self._binding.before_job()
-        if self._evaluating:
-            loss = self._evaluated_loss(self._train[rows])
-        else:
-            self._jobs += 1
-            frozen = self._jobs == _CHECKED_JOB and self._frozen_digests()
-            loss = self._loss(*self._loss_arguments(self._train[rows]))
-            if frozen and (changed := differences(frozen, self._frozen_digests())):
-                raise InputError(
-                    f"the forward pass changes the frozen parameter {changed[0]}, which stays on each worker; "
-                    "register it as a buffer, so that it reaches the server"
-                )
+        loss = self._evaluated_loss(batch) if self._evaluating else self._training_loss(batch)
         if not loss.requires_grad:
             raise InputError("the loss does not depend on any trainable parameter; was it detached?")
-        loss.backward()
+        backpropagate(loss)
         self._binding.after_job()
         return loss.item()
 
@@ -166,6 +167,17 @@ class TorchObjective(Objective):
         if not isinstance(own, Mapping):
             raise InputError(f"evaluate must return a dict of figures by name, not {type(own).__name__}")
         return figures | to_arrays(own)
+
+    def _training_loss(self, batch: Any) -> torch.Tensor:
+        self._jobs += 1
+        frozen = self._jobs == _CHECKED_JOB and self._frozen_digests()
+        loss = self._loss(*self._loss_arguments(batch))
+        if frozen and (changed := differences(frozen, self._frozen_digests())):
+            raise InputError(
+                f"the forward pass changes the frozen parameter {changed[0]}, which stays on each worker; "
+                "register it as a buffer, so that it reaches the server"
+            )
+        return loss
 
     def _evaluated_loss(self, batch: Any) -> torch.Tensor:
         """Detectors, and nets with an auxiliary head, give what their loss needs only in training mode."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from psgd.errors import InputError
 from psgd.runtimes.mpi import shared_memory
+from psgd.runtimes.mpi.crowding import taking_turns
 from psgd.runtimes.mpi.messages import MessageServer, MessageWorker
 from psgd.runtimes.mpi.mixed import MixedServer
 from psgd.runtimes.mpi.roll_call import Whereabouts, neighbours
@@ -21,14 +22,15 @@ def connect(world: World, places: Sequence[Whereabouts], plan: Plan, cleanup: Ex
         plan.options.wire == "bfloat16",
         world.rank - 1,
     )
+    local = [rank - 1 for rank in neighbours(places, 0)[1:]]
+    cores = places[0].cores.union(*(places[other + 1].cores for other in local))
     near: Any = None
 
     def invite() -> Invitation | None:
         nonlocal near
-        local = [rank - 1 for rank in neighbours(places, 0)[1:]]
         if world.rank == 0 and local and plan.options.transport == "auto" and shared_memory.SUPPORTED:
             with suppress(OSError):
-                near = SharedMemoryServer(plan.layout, local, hogwild)
+                near = SharedMemoryServer(plan.layout, local, hogwild, share_cores=len(local) == len(cores))
                 cleanup.callback(near.close)
         return near and near.invitation
 
@@ -44,6 +46,8 @@ def connect(world: World, places: Sequence[Whereabouts], plan: Plan, cleanup: Ex
 
     invitation = world.together(invite)[0]
     distant = [rank - 1 for rank, attached in enumerate(world.together(attach)) if rank and not attached]
+    if near and len(local) >= len(cores):
+        cleanup.enter_context(taking_turns())
     if world.rank:
         return near or MessageWorker(world.comm, plan.layout, worker, narrow)
     if not distant:

@@ -15,6 +15,7 @@ import numpy as np
 
 from psgd.core.layout import ALIGNMENT, Layout, Vector
 from psgd.runtimes.anonymous_file import Handle, anonymous_file
+from psgd.runtimes.mpi.crowding import SharedCore
 from psgd.runtimes.mpi.protocol import ORDER, REPLY, WRITE, Reply
 
 SUPPORTED = hasattr(os, "memfd_create")
@@ -27,6 +28,7 @@ class Invitation(NamedTuple):
     replies: Handle
     orders: dict[int, Handle]  # by worker
     with_iterate: bool
+    server: SharedCore | None
 
 
 class Region:
@@ -53,8 +55,9 @@ class Region:
 class SharedMemoryServer:
     """Raises OSError if the host has no room."""
 
-    def __init__(self, layout: Layout, workers: Sequence[int], with_iterate: bool) -> None:
+    def __init__(self, layout: Layout, workers: Sequence[int], with_iterate: bool, share_cores: bool) -> None:
         with ExitStack() as opened:
+            server = opened.enter_context(SharedCore.offered()) if share_cores else None
 
             def kept(*descriptors: int) -> tuple[int, ...]:
                 for descriptor in descriptors:
@@ -72,7 +75,7 @@ class SharedMemoryServer:
         self._orders = {worker: pipe[1] for worker, pipe in pipes.items()}
         self._grants: dict[int, bytes] = {}
         handles = {worker: Handle.of(pipe[0]) for worker, pipe in pipes.items()}
-        self.invitation = Invitation(Handle.of(memory), Handle.of(replies_in), handles, with_iterate)
+        self.invitation = Invitation(Handle.of(memory), Handle.of(replies_in), handles, with_iterate, server)
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
@@ -109,7 +112,7 @@ class SharedMemoryWorker:
     name = "shared memory"
 
     def __init__(self, invitation: Invitation, layout: Layout, worker: int) -> None:
-        self._worker = worker
+        self._worker, self._call_over = worker, invitation.server and invitation.server.caller()
         with ExitStack() as opened:
             memory, self._replies, self._orders = (
                 opened.enter_context(open(handle.open(flags), "rb", 0)).fileno()
@@ -135,6 +138,8 @@ class SharedMemoryWorker:
         return ORDER.unpack(order)
 
     def reply(self, kind: int, samples: int, loss: float) -> None:
+        if self._call_over:
+            self._call_over()
         os.write(self._replies, REPLY.pack(self._worker, kind, samples, loss))
 
     def close(self) -> None:
