@@ -43,19 +43,15 @@ class Worker:
             self.objective.borrowed(),
             np.errstate(over="ignore", invalid="ignore"),
         ):
-            self.bind(read, result)
+            self.read, self.result = read, result
+            self.objective.bind(read, result)
             yield
-
-    def bind(self, read: Vector, result: Vector) -> None:
-        self.read, self.result = read, result
-        self.objective.bind(read, result)
 
     def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
         """Fill the result, and return its samples and its loss, which is NaN unless the result is finite."""
         rows = self.sampler.rows(worker if self._own_rows else 0, turn)
         result = self.result
         if result.has_state:
-            # Copied once, since under hogwild the read goes on changing.
             result.state[:] = self.read.state
             start = result.counters_and_averages()
         if self._narrow_wire:

@@ -58,7 +58,7 @@ class LayerStack:
 
     def _loss_and_slope(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
         if self._is_squared_error and outputs.shape == targets.shape and outputs.dtype == targets.dtype:
-            loss = torch._C._nn.mse_loss(outputs, targets, _MEAN)
+            loss = torch._C._nn.mse_loss(outputs, targets, _MEAN)  # type: ignore[arg-type]
             return loss, _aten.mse_loss_backward.default(self._one, outputs, targets, _MEAN)
         outputs = outputs.detach().requires_grad_()
         loss = self._loss_fn(outputs, targets)

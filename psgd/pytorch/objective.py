@@ -14,6 +14,7 @@ from psgd.core.layout import Vector
 from psgd.core.objective import Objective, Weights
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
+from psgd.pytorch import fast_linear
 from psgd.pytorch.accuracy import hits
 from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.batches import Batches
@@ -105,6 +106,7 @@ class TorchObjective(Objective):
             lent(criterion),
             torch.random.fork_rng(devices=[]),
             torch.enable_grad(),
+            fast_linear.fast_linear(),
         ):
             self._training_modes, self._jobs = modes_of(self.model), 0
             criterion.to(self._device)
@@ -129,7 +131,9 @@ class TorchObjective(Objective):
     def bind(self, read: Vector, result: Vector) -> None:
         self._binding = Binding(self.flat, read, result, self._device)
         gradients = dict(zip(map(id, self.flat.parameters), self._binding.gradients, strict=True))
-        self._stack = layer_stack(self.model, self.problem.loss_fn, gradients) if self._device is CPU else None
+        products = self.evaluation_batch * max(parameter.numel() for parameter in self.flat.parameters)
+        if self._device is CPU and not (fast_linear.pays_here() and products >= fast_linear.LEAST_PRODUCTS):
+            self._stack = layer_stack(self.model, self.problem.loss_fn, gradients)
         self.uses_global_generators = not (self._stack and self._train.is_plain)
         result.marks.fill(DENSE)  # as a stack's gradients are
 

@@ -4,13 +4,15 @@ A job holds on to snapshots of the versions that it read, and is computed only w
 So memory follows the versions that are still being read, and a dropped job costs nothing.
 """
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
+from psgd.runtimes.allocator import keeping_freed_memory
 from psgd.runtimes.plan import Plan
 
 
@@ -24,8 +26,10 @@ class LocalWorker:
         self._later_blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in plan.blocks[1:]]
         self._snapshot, self._snapshot_version = server.x.raw, -1
 
-    def working(self) -> AbstractContextManager[None]:
-        return self.worker.working(self._read, self._result)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with keeping_freed_memory(), self.worker.working(self._read, self._result):
+            yield
 
     def snapshot(self) -> np.ndarray:
         """The current version's bytes, copied once however many jobs read them."""

@@ -122,6 +122,9 @@ class MessageServer:
                 self.patience.reset()
         return replies
 
+    def may_have_replies(self) -> bool:
+        return True
+
     def receive(self, timeout: float) -> Iterable[Reply]:
         return self.patience.wait(self.poll, timeout)
 

@@ -17,5 +17,8 @@ class MixedServer:
     def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None:
         (self._far if worker in self._far.reads else self._near).send(worker, kind, number, turn, lr)
 
+    def may_have_replies(self) -> bool:
+        return True
+
     def receive(self, timeout: float) -> Iterable[Reply]:
         return self._far.patience.wait(lambda: [*self._near.receive(0), *self._far.poll()], timeout)

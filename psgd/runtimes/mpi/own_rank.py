@@ -3,6 +3,7 @@
 A data set's subprocesses may import this module again, so its top level must not start MPI.
 """
 
+import gc
 import os
 import shutil
 import sys
@@ -79,6 +80,7 @@ def main(address: str) -> None:
         shutil.rmtree(os.path.dirname(address), ignore_errors=True)
         raise SystemExit(1) from None
     relay = Relay(parent)
+    gc.disable()  # imports make a million objects that all stay, and each full collection walks them
     try:
         from psgd.runtimes.mpi.session import Session
 
@@ -87,6 +89,8 @@ def main(address: str) -> None:
     except Exception as error:
         relay.ended(failure(error, launched_rank()))
         os._exit(1)
+    gc.freeze()
+    gc.enable()
     outcome = session.run(problem, given | settled, name, return_weights=False)
     if session.is_main:  # the parent heeds the first, and has one already if the run got under way
         relay.ended(outcome._replace(optimizer_state=None))

@@ -28,6 +28,9 @@ class ServerEnd(Protocol):
 
     def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None: ...
 
+    def may_have_replies(self) -> object:
+        """False only if `receive` would find nothing, and cheaper than asking it."""
+
     def receive(self, timeout: float) -> Iterable[Reply]:
         """The replies so far, after waiting up to `timeout` seconds for the first."""
 

@@ -129,7 +129,7 @@ class InconsistentReads(RemoteWorkers):
         self._link.reads[worker].state[:] = self._x.state
         versions = job.block_versions = []
         for target, source in self._copies[worker]:
-            if versions:
+            if versions and self._link.may_have_replies():
                 self.collect(0)
             target[:] = source
             versions.append(server.version)

@@ -8,6 +8,7 @@ from psgd.config import PROBLEM_OPTIONS, check
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED
 from psgd.core.objective import Weights
 from psgd.runtimes import provenance, resuming
+from psgd.runtimes.allocator import keeping_freed_memory
 from psgd.runtimes.mpi import roll_call, worker_loop
 from psgd.runtimes.mpi.connecting import connect
 from psgd.runtimes.mpi.process import PROCESS
@@ -116,9 +117,8 @@ class Session:
             workers_here = [other for other in roll_call.neighbours(self._places, rank) if other]
             details = {"device": plan.objective.place(workers_here.index(rank)), "transport": link.name}
             self._worker = plan.worker()
+            cleanup.enter_context(keeping_freed_memory())
             cleanup.enter_context(self._worker.working(link.read, link.result))
-            if hogwild:
-                worker_loop.prepare_hogwild(link, self._worker)
         threads = cleanup.enter_context(Threads().restored())  # last, when every library is loaded
         count = roll_call.thread_count(self._places, rank, plan.options.threads)
         threads.use(count)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psgd.core.blas import axpy_for
 from psgd.core.layout import ALIGNMENT, Layout, Vector
 from psgd.runtimes.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi.crowding import SharedCore
-from psgd.runtimes.mpi.protocol import ORDER, REPLY, WRITE, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, ORDER, REPLY, WRITE, Reply
 
 SUPPORTED = hasattr(os, "memfd_create")
 
@@ -93,6 +94,9 @@ class SharedMemoryServer:
             worker, grant = self._grants.popitem()
             self.send(worker, WRITE, True, 0, ORDER.unpack(grant)[-1])
 
+    def may_have_replies(self) -> object:
+        return self._poller.poll(0)
+
     def receive(self, timeout: float) -> Iterable[Reply]:
         if not self._poller.poll(timeout * 1000):
             return ()
@@ -130,12 +134,19 @@ class SharedMemoryWorker:
             region.writes[worker],
         )
         self.iterate = None if region.iterate is None else Vector(layout, region.iterate)
+        if self.iterate is not None:
+            axpy_for(layout.dtype)  # loads BLAS now, and not within the first write
 
     def receive(self) -> tuple[Any, ...]:
         order = os.read(self._orders, ORDER.size)
         if not order:
             raise SystemExit(1)  # the server is dead, which its launcher reports
-        return ORDER.unpack(order)
+        words = ORDER.unpack(order)
+        if self.iterate is not None and words[0] in (COMPUTE, EVALUATE):
+            # Hogwild's read, while others may be writing. A copy crosses between the cores' caches once,
+            # where computing on the iterate itself would fetch it again after each of their writes.
+            self.read.raw[:] = self.iterate.raw
+        return words
 
     def reply(self, kind: int, samples: int, loss: float) -> None:
         if self._call_over:

@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from psgd.core.blas import add_scaled, axpy_for
-from psgd.core.worker import Worker
+from psgd.core.blas import add_scaled
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.protocol import (
     COMPUTE,
@@ -39,18 +38,11 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
                 assert isinstance(link, SharedMemoryWorker)
                 _write(link, lr, answer=number)
             elif kind == EVALUATE:
-                _reply_with(world, link, FIGURES, _evaluate(link, worker))
+                _reply_with(world, link, FIGURES, worker.evaluate())
             elif kind == STOP:
                 return
         except BaseException as error:
             _reply_with(world, link, FAILURE, failure(error, world.rank))
-
-
-def prepare_hogwild(link: SharedMemoryWorker, worker: Any) -> None:
-    """Compute straight from the shared iterate."""
-    assert link.iterate is not None
-    worker.bind(link.iterate, link.result)
-    axpy_for(link.iterate.layout.dtype)
 
 
 def _write(link: SharedMemoryWorker, lr: float, answer: bool) -> None:
@@ -59,18 +51,6 @@ def _write(link: SharedMemoryWorker, lr: float, answer: bool) -> None:
     link.writes[0] += 1
     if answer:
         link.reply(WRITTEN, 0, 0.0)
-
-
-def _evaluate(link: WorkerEnd, worker: Worker) -> dict[str, float]:
-    live = worker.read
-    if live is link.read:
-        return worker.evaluate()
-    # Under hogwild, the snapshot is taken here, after this worker's own write.
-    link.read.raw[:] = live.raw
-    worker.bind(link.read, link.result)
-    figures = worker.evaluate()
-    worker.bind(live, link.result)
-    return figures
 
 
 def _reply_with(world: World, link: WorkerEnd, kind: int, value: Any) -> None:
