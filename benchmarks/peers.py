@@ -24,6 +24,8 @@ from torch.distributed import rpc
 from torch.utils.data import DataLoader, TensorDataset
 from workloads import Workload, build
 
+SNAPSHOT_SECONDS = 0.25
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
@@ -32,6 +34,7 @@ class Trial:
     seconds: float
     workers: int = 2
     lr: float = 0.01
+    warm_up: int = 0  # steps over which the step size rises to lr
     seed: int = 0
     adam: bool = False
     channels_last: bool = False
@@ -94,7 +97,7 @@ def _process(rank: int, trial: Trial, shared: Any, meeting: str, barrier: Any, r
     os._exit(0)  # gloo may abort in its own teardown
 
 
-def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module) -> Callable[[], None]:
+def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module) -> Callable[[int], None]:
     batches, parameters = _batches(workload), list(model.parameters())
     forward = (
         torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if trial.peer == "ddp" else model
@@ -108,7 +111,9 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
 
     update = {"rpc": through_server, "ceiling": lambda: None}.get(trial.peer, optimizer.step)
 
-    def step() -> None:
+    def step(done: int) -> None:
+        if trial.warm_up:
+            optimizer.param_groups[0]["lr"] = trial.lr * min(1, (done + 1) / trial.warm_up)
         began = time.perf_counter()
         inputs, targets = next(batches)
         for parameter in parameters:
@@ -122,14 +127,14 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
     return step
 
 
-def _time(step: Callable[[], None], rank: int, trial: Trial, model: torch.nn.Module, barrier: Any) -> float:
+def _time(step: Callable[[int], None], rank: int, trial: Trial, model: torch.nn.Module, barrier: Any) -> float:
     steps: Any = itertools.count()
     if trial.peer == "ddp" or not trial.snapshots:
         state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         for count in (3, 3 if trial.step_seconds else 10):
             began = time.perf_counter()
             for _ in range(count):
-                step()
+                step(0)
         if trial.peer == "ddp":  # all must take the same number of steps, from the untrained model
             planned = torch.tensor(int(count * trial.seconds / (time.perf_counter() - began)) + 1)
             dist.broadcast(planned, 0)
@@ -138,13 +143,10 @@ def _time(step: Callable[[], None], rank: int, trial: Trial, model: torch.nn.Mod
     barrier.wait()
     began, done, saved = time.perf_counter(), 0, 0.0
     for _ in steps:
-        step()
+        step(done)
         done, elapsed = done + 1, time.perf_counter() - began
         if trial.snapshots and rank == 0 and elapsed > saved + SNAPSHOT_SECONDS:
             torch.save(model.state_dict(), Path(trial.snapshots, f"{(saved := elapsed):09.3f}"))
         if elapsed > trial.seconds and trial.peer != "ddp":
             break
     return done / elapsed
-
-
-SNAPSHOT_SECONDS = 0.25

@@ -1,6 +1,7 @@
 """Seconds until LeNet reaches a test accuracy of 0.85 on Fashion-MNIST, with 2 workers, for psgd and for DDP.
 
-Both only save their weights while the clock runs, and are scored afterwards. Each gets its best step size.
+Both only save their weights while the clock runs, and are scored afterwards. Both warm the step size up
+over their first 200 gradients, and each gets its best one.
 """
 
 import functools
@@ -21,7 +22,7 @@ import psgd
 from psgd.problems.lenet import lenet
 
 TARGET, SEEDS = 0.85, range(3)
-STEP_SIZES = {"psgd": (0.05, 0.1, 0.2), "DDP": (0.1, 0.2, 0.4)}
+STEP_SIZES = {"psgd": (0.07, 0.1, 0.15), "DDP": (0.15, 0.2, 0.3)}
 REFERENCE = functools.cache(lambda: lenet(FASHION))
 
 
@@ -45,7 +46,8 @@ def ours(lr: float, seed: int, folder: str) -> float:
     tags, (model, loss, data, batch_size) = itertools.count(), build("lenet", seed)
     try:
         run = psgd.train(
-            psgd.TorchProblem(model, loss, data, evaluate=save), workers=2, seconds=5, lr=lr, seed=seed,
+            psgd.TorchProblem(model, loss, data, evaluate=save), workers=2, seconds=7, lr=lr, lr_schedule="warmup:200",
+            seed=seed,
             batch_size=batch_size, eval_every=f"{SNAPSHOT_SECONDS}s", eval_samples=1, quiet=True, out=f"{folder}/run",
         )  # fmt: skip
     except psgd.Diverged:
@@ -54,7 +56,7 @@ def ours(lr: float, seed: int, folder: str) -> float:
 
 
 def ddp(lr: float, seed: int, folder: str) -> float:
-    gradients_per_second(Trial("ddp", "lenet", 9, lr=lr, seed=seed, snapshots=folder))
+    gradients_per_second(Trial("ddp", "lenet", 9, lr=lr, warm_up=100, seed=seed, snapshots=folder))
     return first_to_reach((float(path.name), path) for path in sorted(Path(folder).iterdir()))
 
 

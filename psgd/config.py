@@ -1,7 +1,6 @@
 """The options of a run. Each is declared here once, for the command line and for Python."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +34,7 @@ def _optimizer(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Build these with `resolve`, which checks them and fills in what depends on other options."""
+    """Build these with `resolution.resolve`, which checks them and fills in what depends on other options."""
 
     algorithm: str = _choice("method", ALGORITHMS, "how workers read and the server updates")
     workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
@@ -200,123 +199,3 @@ def check(given: Mapping[str, Any]) -> dict[str, Any]:
         except read.Expected as expected:
             raise InputError(f"{flag_name(name)} must be {expected}, not {value!r}") from None
     return checked
-
-
-def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None) -> Options:
-    """What the user gave, over the problem's own defaults, over ours."""
-    given, defaults = check(given), check(problem_defaults or {})
-    if any(name in given for name in LENGTHS):
-        defaults = {name: value for name, value in defaults.items() if name not in LENGTHS}
-    if "callback" in defaults:
-        raise InputError("a problem's defaults cannot hold a callback; pass it to train()")
-    if given.get("optimizer", (own := defaults.get("optimizer", "sgd"))) != own:
-        kept_lr = {own, given["optimizer"] if isinstance(given["optimizer"], str) else ""} == {"sgd", "nesterov"}
-        tuned = ("momentum", "weight_decay", *["lr"] * (not kept_lr))  # for another optimizer
-        defaults = {name: value for name, value in defaults.items() if name not in tuned}
-    if (defaults | given).get("optimizer", "sgd") not in ("sgd", "nesterov"):
-        defaults.setdefault("lr", 1e-3)
-    if "lr_scheduler" in given:
-        defaults.pop("lr_schedule", None)
-    values = defaults | given
-    if not any(name in values for name in LENGTHS):
-        values["epochs"] = 1.0
-    if not isinstance(values.get("optimizer", "sgd"), str):
-        values["lr"] = None
-    options = Options(**values)
-    if options.shuffling_momentum:
-        options = dataclasses.replace(options, **_for_smg(options, given))
-    _refuse_conflicts(options, given)
-    if options.synchronous:
-        return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
-    if "max_delay" not in values:
-        return dataclasses.replace(options, max_delay=default_bound(options))
-    return options
-
-
-def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the SMG algorithms change. A problem's defaults that do not suit them give way."""
-    changes = {name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given}
-    if options.sampling == "iid" and "sampling" not in given:
-        changes["sampling"] = "rr"
-    if options.lr_schedule.startswith("warmup") and "lr_schedule" not in given:
-        changes["lr_schedule"] = "constant"  # it would count epochs
-    if options.algorithm == "smg":
-        changes |= {"workers": 1, "partition": "shared"}
-    if options.algorithm == "local-smg" and options.partition == "shared":
-        changes["partition"] = "iid"
-    if options.local_epochs and options.epochs and "epochs" not in given:
-        changes["epochs"] = float(math.ceil(options.epochs))
-    return changes
-
-
-def imposed_delay(spec: str) -> tuple[int, int]:
-    """The least and the greatest delay that `--delay` draws."""
-    count = read.whole(0)
-    laws: dict[str, Callable[..., tuple[int, int]]] = {
-        "fixed": lambda delay: (count(delay), count(delay)),
-        "uniform": lambda delay: (0, count(delay)),
-    }
-    return read.build_from_spec("--delay", spec, laws)
-
-
-def default_bound(options: Options) -> int:
-    if options.delay:
-        return imposed_delay(options.delay)[1]
-    return math.ceil(options.workers * (math.log(options.workers) + 3) / options.aggregate)
-
-
-def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
-    def refuse(conflict: Any, message: str) -> None:
-        if conflict:
-            raise InputError(message)
-
-    algorithm = options.algorithm
-    if not isinstance(options.optimizer, str):
-        for name in ("lr", "momentum", "weight_decay"):
-            refuse(name in given, f"{name}= and optimizer= were both given; set {name} in the optimizer alone")
-    refuse(
-        options.lr_scheduler and not options.lr_scheduler_interval,
-        'lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps',
-    )
-    refuse(
-        options.lr_scheduler_interval and not options.lr_scheduler,
-        "lr_scheduler_interval= needs lr_scheduler=",
-    )
-    refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
-           "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
-    refuse(options.rule_arg and not options.rule, "--rule-arg needs --rule")
-    refuse(options.resume and not options.out, "--resume needs --out, the folder of the run")
-    if options.synchronous:
-        refuse(given.get("max_delay", 0) != 0, f"{algorithm} has no delay; leave --max-delay out")
-        refuse(options.delay, f"{algorithm} has no delay; leave --delay out")
-        refuse(
-            given.get("aggregate", options.workers) != options.workers,
-            f"{algorithm} takes one result from each worker; leave --aggregate out",
-        )
-    if options.shuffling_momentum:
-        refuse(options.sampling == "iid", f"{algorithm} passes over the data in epochs; use --sampling rr, so or ig")
-        refuse(not options.plain_sgd, f"{algorithm} is its own optimizer, whose momentum is --beta")
-    else:
-        refuse(given.get("beta", 0.5) != 0.5, f"--beta is SMG's momentum; {algorithm} takes --momentum")
-    if options.local_epochs:
-        refuse(options.rule, f"{algorithm} has no delay for a --rule to soften")
-        refuse(options.wire != "exact", f"{algorithm} sends weights back, which bfloat16 would spoil")
-        refuse((options.epochs or 0) % 1, f"{algorithm} runs whole epochs, not {options.epochs}")
-    if options.delay:
-        refuse(not options.simulate, "--delay needs --simulate; real delays come from the workers' speeds")
-        bound = given.get("max_delay")
-        refuse(
-            bound is not None and bound < imposed_delay(options.delay)[1],
-            f"--delay {options.delay} would break --max-delay {bound}",
-        )
-    if options.write != "all":
-        refuse(algorithm != "incon", f"--write {options.write} needs --algorithm incon")
-        refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")
-    if algorithm == "hogwild":
-        refuse(options.simulate, "hogwild's races cannot be simulated; incon is their model")
-        refuse(options.wire != "exact", "hogwild shares memory, and has no wire; leave --wire out")
-        refuse(options.transport == "messages", "hogwild needs shared memory; leave --transport out")
-        refuse(
-            not options.plain_sgd or options.rule or options.clip_grad_norm or options.aggregate > 1,
-            "hogwild runs plain SGD only: no optimizer, rule, clipping or --aggregate",
-        )

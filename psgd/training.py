@@ -13,6 +13,7 @@ from psgd.core.objective import Weights
 from psgd.errors import Diverged, InputError, Interrupted, RunFailed
 from psgd.launcher import launch
 from psgd.problems.loading import is_torch_problem, load_problem
+from psgd.resolution import resolve
 from psgd.runs.folder import RunFolder
 from psgd.runs.run import Run
 from psgd.runs.summary_text import summary_text
@@ -64,10 +65,10 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
 
 def _train_here(problem: Any, options: Mapping[str, Any], name: str | None, console: Console) -> tuple[Plan, Outcome]:
     given = resuming.with_saved_options(config.check(options))
-    config.resolve(given)  # conflicts are refused before the data is read
+    resolve(given)  # conflicts are refused before the data is read
     problem = load_problem(problem, given)
     with ExitStack() as cleanup:
-        if not config.resolve(given, getattr(problem, "defaults", None)).in_process:
+        if not resolve(given, getattr(problem, "defaults", None)).in_process:
             # Packed first: checking the problem fetches samples, on which a data set may open its files.
             parcel = ship(problem, name, given | {"callback": None})
             cleanup.callback(os.close, parcel)

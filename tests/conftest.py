@@ -11,7 +11,7 @@ def pytest_addoption(parser):
 
 def pytest_report_header(config):
     if not config.getoption("--libsvm-data"):
-        return "SMG's two reference cases on heart_scale and w8a run only with --libsvm-data DIR"
+        return "SMG's two reference cases on heart_scale and w8a run only with --libsvm-data=DIR"
 
 
 def pytest_ignore_collect(collection_path, config):

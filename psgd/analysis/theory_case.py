@@ -17,6 +17,7 @@ from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import decay_power, schedule
 from psgd.errors import InputError
 from psgd.problems.loading import is_torch_problem, load_problem
+from psgd.resolution import resolve
 from psgd.runs.run import Run
 from psgd.runtimes.plan import Plan, make_plan
 from psgd.runtimes.theorem_steps import asynchronous_setting, constants_of, smg_setting
@@ -74,7 +75,7 @@ class Case:
 
 def case_of_problem(problem: Any, options: Mapping[str, Any]) -> Case:
     given = config.check(options)
-    config.resolve(given)  # conflicts are refused before the data is read
+    resolve(given)  # conflicts are refused before the data is read
     name = problem if isinstance(problem, str) else None
     plan = make_plan(load_problem(problem, given), name, given)
     return Case(name, plan, plan.options, plan.budget.total_updates(), plan.options.max_delay)

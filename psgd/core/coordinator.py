@@ -152,6 +152,10 @@ class Coordinator:
         """End now. The open update is made, so that the weights agree with the ledger."""
         if self.status in (DIVERGED, INTERRUPTED, FAILED) and status == DIVERGED:
             return
+        if self.status == DIVERGED and status == INTERRUPTED:  # only the last evaluation is cut short
+            self._rows.clear()
+            self._last_evaluated = self.server.version
+            return
         self.status, self.reason = status, reason
         for job in list(self.scheduler.undecided.values()):
             if not math.isnan(job.arrived):

@@ -1,6 +1,5 @@
 """A TorchProblem as the worker sees it."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,16 +14,17 @@ from psgd.core.objective import Objective, Weights
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
 from psgd.pytorch import fast_linear
-from psgd.pytorch.accuracy import hits
 from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
+from psgd.pytorch.figures import figures
 from psgd.pytorch.first_pass import first_pass
 from psgd.pytorch.flat_model import DENSE, FlatModel
 from psgd.pytorch.layer_stack import LayerStack, layer_stack
+from psgd.pytorch.loss import Loss
 from psgd.pytorch.modes import for_training, in_modes, modes_of
 from psgd.pytorch.problem import TorchProblem
-from psgd.pytorch.tensors import to_array, to_arrays, to_device, to_tensor
+from psgd.pytorch.tensors import to_array, to_tensor
 
 _CHECKED_JOB = 3  # by when a moving average of the weights has begun to move
 
@@ -36,16 +36,16 @@ class TorchObjective(Objective):
         """With a `seed`, the model first gets the chance to set itself up."""
         self.problem, self.model = problem, problem.model
         self.evaluation_batch = batch_size
-        self._wanted_device, self._device = device, CPU
+        self._wanted_device, self._loss = device, Loss(problem)
         self._stack: LayerStack | None = None
-        self._evaluating = self._loss_needs_training = False
+        self._evaluating = False
         float_dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         self._train = Batches(problem.train_data, problem.collate_fn, float_dtype)
         self._test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, float_dtype)
         self.samples = self._train.samples
         if seed is not None:
             rows = evaluation_rows(self.samples, batch_size, seed)
-            first_pass(self.model, lambda: self._loss(*self._loss_arguments(self._train[rows])), seed)
+            first_pass(self.model, lambda: self._loss(self._train[rows]), seed)
         self.flat = FlatModel(self.model, channels_last)
         self.layout = self.flat.layout
 
@@ -62,14 +62,13 @@ class TorchObjective(Objective):
 
     def unsaved_state(self) -> Weights:
         """Buffers that are not persistent, and tensors that are plain attributes, such as random features."""
-        return {
-            f"{prefix}.{name}": to_array(tensor)
-            for prefix, module in self.model.named_modules()
-            for name, tensor in (
-                vars(module) | {n: module._buffers.get(n) for n in module._non_persistent_buffers_set}
-            ).items()
-            if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.requires_grad
-        }
+        arrays = {}
+        for prefix, module in self.model.named_modules():
+            buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+            for name, tensor in (vars(module) | buffers).items():
+                if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.requires_grad:
+                    arrays[f"{prefix}.{name}"] = to_array(tensor)
+        return arrays
 
     def load_unsaved_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
@@ -93,9 +92,9 @@ class TorchObjective(Objective):
 
     def place(self, worker_on_host: int) -> str:
         if self._wanted_device == "cuda" and torch.cuda.is_available():
-            self._device = torch.device("cuda", worker_on_host % torch.cuda.device_count())
-            torch.cuda.set_device(self._device)
-        return str(self._device)
+            self._loss.device = torch.device("cuda", worker_on_host % torch.cuda.device_count())
+            torch.cuda.set_device(self._loss.device)
+        return str(self._loss.device)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -109,7 +108,7 @@ class TorchObjective(Objective):
             fast_linear.fast_linear(),
         ):
             self._training_modes, self._jobs = modes_of(self.model), 0
-            criterion.to(self._device)
+            criterion.to(self._loss.device)
             try:
                 yield
             finally:
@@ -129,10 +128,10 @@ class TorchObjective(Objective):
             torch.backends.cudnn.enabled, self._evaluating = cudnn, False
 
     def bind(self, read: Vector, result: Vector) -> None:
-        self._binding = Binding(self.flat, read, result, self._device)
+        self._binding = Binding(self.flat, read, result, self._loss.device)
         gradients = dict(zip(map(id, self.flat.parameters), self._binding.gradients, strict=True))
         products = self.evaluation_batch * max(parameter.numel() for parameter in self.flat.parameters)
-        if self._device is CPU and not (fast_linear.pays_here() and products >= fast_linear.LEAST_PRODUCTS):
+        if self._loss.device is CPU and not (fast_linear.pays_here() and products >= fast_linear.LEAST_PRODUCTS):
             self._stack = layer_stack(self.model, self.problem.loss_fn, gradients)
         self.uses_global_generators = not (self._stack and self._train.is_plain)
         result.marks.fill(DENSE)  # as a stack's gradients are
@@ -140,7 +139,7 @@ class TorchObjective(Objective):
     def seed(self, seed: int) -> None:
         # torch.manual_seed would visit every kind of device, and take 100 times as long.
         torch.default_generator.manual_seed(seed)
-        if self._device is not CPU:
+        if self._loss.device is not CPU:
             torch.cuda.manual_seed(seed)
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
@@ -156,26 +155,12 @@ class TorchObjective(Objective):
         return loss.item()
 
     def measure(self, rows: np.ndarray) -> Mapping[str, float]:
-        # A metric may call .view() on an output that channels-last convolutions made.
-        contiguous = self.model.register_forward_hook(_make_contiguous if self.flat.channels_last else lambda *_: None)
-        with torch.no_grad(), contiguous:
-            if self._test is not None:
-                means = self._means(self._test, np.arange(self._test.samples))
-                figures = {f"test_{name}": mean for name, mean in means.items()}
-            elif self.problem.metrics:
-                means = self._means(self._train, rows)
-                figures = {name: means[name] for name in self.problem.metrics}
-            else:
-                figures = {}
-            own = self.problem.evaluate(self.model) if self.problem.evaluate else {}
-        if not isinstance(own, Mapping):
-            raise InputError(f"evaluate must return a dict of figures by name, not {type(own).__name__}")
-        return figures | to_arrays(own)
+        return figures(self._loss, self._train, rows, self._test, self.evaluation_batch)
 
     def _training_loss(self, batch: Any) -> torch.Tensor:
         self._jobs += 1
         frozen = self._jobs == _CHECKED_JOB and self._frozen_digests()
-        loss = self._loss(*self._loss_arguments(batch))
+        loss = self._loss(batch)
         if frozen and (changed := differences(frozen, self._frozen_digests())):
             raise InputError(
                 f"the forward pass changes the frozen parameter {changed[0]}, which stays on each worker; "
@@ -185,58 +170,18 @@ class TorchObjective(Objective):
 
     def _evaluated_loss(self, batch: Any) -> torch.Tensor:
         """Detectors, and nets with an auxiliary head, give what their loss needs only in training mode."""
-        if not self._loss_needs_training:
+        if not self._loss.needs_training_mode:
             with suppress(Exception):  # any other fault comes up again just below
-                return self._loss(*self._loss_arguments(batch))
+                return self._loss(batch)
         with in_modes(self.model, self._training_modes):
-            loss = self._loss(*self._loss_arguments(batch))
-        self._loss_needs_training = True
+            loss = self._loss(batch)
+        self._loss.needs_training_mode = True
         return loss
-
-    def _means(self, batches: Batches, rows: np.ndarray) -> dict[str, float]:
-        totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # the sum and its weight
-        for start in range(0, len(rows), self.evaluation_batch):
-            part = rows[start : start + self.evaluation_batch]
-            arguments = self._loss_arguments(batches[part])
-            if not self._loss_needs_training:
-                totals["loss"] += len(part) * self._loss(*arguments).item(), len(part)
-            if (right := hits(self.problem.loss_fn, *arguments)) is not None and "accuracy" not in self.problem.metrics:
-                totals["accuracy"] += right.sum().item(), right.numel()
-            for name, metric in self.problem.metrics.items():
-                totals[name] += len(part) * float(metric(*arguments)), len(part)
-        return {name: total / max(1, weight) for name, (total, weight) in totals.items()}
 
     def _frozen_digests(self) -> dict[str, str]:
         return {name: digest(to_array(p)) for name, p in self.model.named_parameters() if not p.requires_grad}
-
-    def _loss_arguments(self, batch: Any) -> tuple[Any, Any]:
-        """(model, batch) for `compute_loss`, and (output, target) for `loss_fn`."""
-        if self._device is not CPU:
-            batch = to_device(batch, self._device)
-        if self.problem.compute_loss is not None:
-            return self.model, batch
-        if not isinstance(batch, list | tuple) or len(batch) < 2:
-            raise InputError(
-                f"loss_fn needs batches of (input, target), not a {type(batch).__name__}; "
-                "use compute_loss=lambda model, batch: ..."
-            )
-        if len(batch) == 2 and not isinstance(batch[0], torch.Tensor) and isinstance(batch[0], Mapping):
-            return self.model(**batch[0]), batch[1]
-        return self.model(*batch[:-1]), batch[-1]
-
-    def _loss(self, first: Any, second: Any) -> torch.Tensor:
-        function = self.problem.loss_fn if self.problem.compute_loss is None else self.problem.compute_loss
-        loss = function(first, second)  # type: ignore[misc]
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            raise InputError(f"the loss must be a tensor of one number, the batch's mean, not {found}")
-        return loss
 
     def _pairs(self, x: Vector) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         own = [tensor.detach() for tensor in (*self.flat.parameters, *(b.tensor for b in self.flat.buffers))]
         cut = cutter(x.raw)
         return zip(own, self.flat.parameter_views(cut) + self.flat.buffer_views(cut, x.layout), strict=True)
-
-
-def _make_contiguous(model: nn.Module, inputs: Any, output: Any) -> Any:
-    return output.contiguous() if isinstance(output, torch.Tensor) else None

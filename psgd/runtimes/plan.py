@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from psgd.config import Options, resolve
+from psgd.config import Options
 from psgd.core import partial_write
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
@@ -26,6 +26,7 @@ from psgd.core.worker_times import WorkerTimes, recorded_times, worker_times
 from psgd.errors import InputError, unknown
 from psgd.parsing import parse_span
 from psgd.problems.loading import absolute, find, is_torch_problem
+from psgd.resolution import resolve
 from psgd.runs.run import load_run
 
 if TYPE_CHECKING:
@@ -177,10 +178,9 @@ class Plan:
         if options.shuffling_momentum:
             from psgd.core.smg_rules import MergeEpochs, ShufflingMomentum
 
-            dimension = self.layout.dimension
-            return options.lr, MergeEpochs(dimension) if options.local_epochs else ShufflingMomentum(
-                dimension, options.beta
-            )
+            if options.local_epochs:
+                return options.lr, MergeEpochs(self.layout.dimension)
+            return options.lr, ShufflingMomentum(self.layout.dimension, options.beta)
         if options.write == "block":
             return options.lr, partial_write.PartialWrite(partial_write.random_block(self.blocks, options.seed))
         if options.write == "coordinate":

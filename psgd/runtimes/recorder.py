@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,7 @@ class Recorder:
     """Opens the run folder, and on a resume restores the coordinator. `record` then runs a runtime's loop."""
 
     def __init__(self, plan: Plan, coordinator: Coordinator, config: dict[str, Any], watcher: Watcher) -> None:
-        self._plan, self._coordinator, self._server, self._watcher = (
-            plan,
-            coordinator,
-            coordinator.server,
-            watcher,
-        )
+        self._plan, self._coordinator, self._server, self._watcher = plan, coordinator, coordinator.server, watcher
         options = dataclasses.replace(plan.options, out=plan.options.out or fresh_path(plan.name))
         self._checkpointing = options.checkpoint_every != "never"
         span = parse_span(options.checkpoint_every)
@@ -87,11 +82,7 @@ class Recorder:
         if self._plan.options.shuffling_momentum:
             row["min_grad_norm"] = min(self._writer.metrics.last.get("min_grad_norm", math.inf), row["grad_norm"])
         self._writer.metrics.append(row)
-        objective = self._plan.objective
-        if self._plan.shows_weights:
-            objective.unpack(self._workers.snapshot(int(row["version"])))
-            self._watcher.snapshot(objective.weights())
-        with objective.evaluating():  # so that a callback's model.eval() or model.train() does not last
+        with self._showing(int(row["version"])) if self._plan.shows_weights else nullcontext():
             self._watcher.evaluated(dict(row))
         if self._watcher.request == STOPPED:
             self._coordinator.stop(STOPPED)
@@ -130,6 +121,13 @@ class Recorder:
         self._watcher.opened(str(writer.folder.path))
         if advice := plan.advice():
             self._watcher.notice(advice)
+
+    def _showing(self, version: int) -> AbstractContextManager[None]:
+        """The model holds that version, and a callback's `model.eval()` or `model.train()` does not last."""
+        objective = self._plan.objective
+        objective.unpack(self._workers.snapshot(version))
+        self._watcher.snapshot(objective.weights())
+        return objective.evaluating()
 
     def _flush(self) -> None:
         self._writer.ledger.flush()

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from psgd.config import Options, imposed_delay
+from psgd.config import Options
 from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
+from psgd.resolution import imposed_delay
 from psgd.runtimes import provenance
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.outcome import Outcome

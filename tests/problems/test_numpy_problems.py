@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from psgd import config
 from psgd.errors import InputError
 from psgd.problems import BUILT_IN, least_squares, logistic
 from psgd.problems.linear_model import Rows
 from psgd.problems.loading import find, load_problem
 from psgd.problems.quadratic import quadratic
+from psgd.resolution import resolve
 
 KINDS = [logistic.Logistic, least_squares.LeastSquares]
 
@@ -79,7 +79,7 @@ def test_elementwise_functions_take_scalars_and_never_overflow(module):
 @pytest.mark.parametrize("name", ["logistic", "least-squares", "quadratic"])
 def test_defaults_converge_at_a_delay_of_18(name):
     problem = load_problem(name, {})
-    options = config.resolve({}, problem.defaults)
+    options = resolve({}, problem.defaults)
     x = delayed_descent(problem, 4000, options.batch_size)
     assert np.linalg.norm(at(problem, x)[1]) < 0.1 * np.linalg.norm(at(problem, problem.initial(None))[1])
 

@@ -11,8 +11,9 @@ from matplotlib.colors import LogNorm, Normalize
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
 from psgd.analysis.settings import Setting, Trial, grouped
 from psgd.analysis.theory import stability_limit
-from psgd.config import FIELDS, PROBLEM_OPTIONS, Options, imposed_delay
+from psgd.config import FIELDS, PROBLEM_OPTIONS, Options
 from psgd.core.asynchronous_theorems import stability_limit as limit_for_curvature
+from psgd.resolution import imposed_delay
 
 _SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "workers": "workers"}
 _MOST_LABELS = 14

@@ -13,6 +13,7 @@ from psgd import config
 from psgd.analysis.sweeps.design import Design
 from psgd.analysis.sweeps.identity import Identifier
 from psgd.errors import InputError
+from psgd.resolution import resolve
 
 _LONGEST_STEM = 80
 
@@ -54,7 +55,7 @@ def make_cells(design: Design, out: Path) -> list[Cell]:
     for cell in cells:
         cell.label = label(cell.variant, {key: cell.given[key] for key in varied if key in grids[cell.variant]})
         with cell.named_in_errors():
-            config.resolve(cell.options)
+            resolve(cell.options)
             cell.digest = identifier.digest(cell.problem, cell.options)
         stem = re.sub(r"[^A-Za-z0-9_.=]+", "-", cell.label)[:_LONGEST_STEM].strip("-.=") or "cell"
         cell.folder = f"{stem}-{cell.digest}"

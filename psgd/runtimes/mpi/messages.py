@@ -13,7 +13,7 @@ from psgd.core.layout import Layout, Vector
 from psgd.core.wire import bfloat16
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, ORDER, REPLY, RESULT, STOP, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, NO_GRANT, ORDER, REPLY, RESULT, STOP, Reply
 
 CHUNK_BYTES = 1 << 30  # some libraries count in 32 bits
 _HEADER_TAG, _VECTOR_TAG = 1, 2
@@ -94,10 +94,10 @@ class MessageServer:
         self._requests = [MPI.Request() for _ in workers]
         self.patience = Patience()
 
-    def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None:
+    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
         place = self._places[worker]
         try:
-            self._channels[place].send(kind, ORDER.pack(kind, number, turn, lr))
+            self._channels[place].send(kind, ORDER.pack(kind, number, turn, grant))
             if kind != STOP:
                 self._requests[place] = self._channels[place].listen()
         except MPI.Exception as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from psgd.runtimes.mpi.messages import MessageServer
 from psgd.runtimes.mpi.patience import Patience
-from psgd.runtimes.mpi.protocol import Reply
+from psgd.runtimes.mpi.protocol import NO_GRANT, Reply
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
 
 
@@ -14,8 +14,8 @@ class MixedServer:
         self.reads, self.results = near.reads | far.reads, near.results | far.results
         far.patience = Patience(near.nap)  # a near worker's reply cuts a nap short
 
-    def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None:
-        (self._far if worker in self._far.reads else self._near).send(worker, kind, number, turn, lr)
+    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
+        (self._far if worker in self._far.reads else self._near).send(worker, kind, number, turn, grant)
 
     def may_have_replies(self) -> bool:
         return True

@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 from psgd.core.layout import Vector
 
-# Orders, as (kind, job number, turn, step size). WRITE is hogwild's grant.
+# Orders, as (kind, job number, turn, grant). Under hogwild a grant is the step size with which the worker first
+# writes its last result. WRITE is the order for a grant that has no other to ride with.
+NO_GRANT = -1.0
 COMPUTE, EVALUATE, WRITE, STOP = range(4)
 ORDER = struct.Struct("qqqd")
 
@@ -26,7 +28,7 @@ class ServerEnd(Protocol):
     reads: dict[int, Vector]
     results: dict[int, Vector]
 
-    def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None: ...
+    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None: ...
 
     def may_have_replies(self) -> object:
         """False only if `receive` would find nothing, and cheaper than asking it."""

@@ -10,7 +10,7 @@ from psgd.core.rule import Rule, Update
 from psgd.runtimes.mpi.deadlines import Deadlines
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.process import PROCESS
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, FIGURES, RESULT, ServerEnd
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, FIGURES, NO_GRANT, RESULT, WRITE, ServerEnd
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import Outcome
@@ -47,7 +47,7 @@ class RemoteWorkers:
         worker = job.worker
         self.busy[worker] = job
         self._link.reads[worker].raw[:] = self._x.raw
-        self._link.send(worker, COMPUTE, job.number, job.turn, 0.0)
+        self._link.send(worker, COMPUTE, job.number, job.turn)
 
     def fetch(self, job: Job) -> tuple[Vector, Vector]:
         return self._vectors[job.worker]
@@ -57,7 +57,7 @@ class RemoteWorkers:
         worker = self._coordinator.scheduler.borrow_worker()
         self.busy[worker] = Evaluation(version, self.now())
         self._link.reads[worker].raw[:] = self._x.raw
-        self._link.send(worker, EVALUATE, 0, 0, 0.0)
+        self._link.send(worker, EVALUATE)
 
     def snapshot(self, version: int) -> Vector:
         assert self._snapshots is not None
@@ -133,7 +133,7 @@ class InconsistentReads(RemoteWorkers):
                 self.collect(0)
             target[:] = source
             versions.append(server.version)
-        self._link.send(worker, COMPUTE, job.number, job.turn, 0.0)
+        self._link.send(worker, COMPUTE, job.number, job.turn)
 
 
 class Hogwild(RemoteWorkers, Rule):
@@ -145,34 +145,33 @@ class Hogwild(RemoteWorkers, Rule):
     def __init__(self, world: World, link: ServerEnd, plan: Plan, coordinator: Coordinator) -> None:
         super().__init__(world, link, plan, coordinator)
         assert isinstance(link, SharedMemoryServer)
-        self._shared = link
-        self._granted = dict.fromkeys(link.reads, 0)
-        self._writing: dict[int, int] = {}  # the version of each write that may be incomplete, by worker
+        self._written, self._granted = link.region.writes, dict.fromkeys(link.reads, 0)  # counts, by worker
+        self._grants: dict[int, float] = {}  # not yet sent; each rides with its worker's next order
+        self._writing: dict[int, int] = {}  # the version of each write that may be incomplete
         coordinator.server.stepper = self
         coordinator.scheduler.visible = self._visible
 
     def step(self, x: object, gradient: object, update: Update) -> None:
         worker = update.worker
         self._granted[worker] += 1
-        self._writing[worker] = update.version
-        self._shared.grant(worker, update.lr)
+        self._writing[worker], self._grants[worker] = update.version, update.lr
 
     def send(self, job: Job) -> None:
         self.busy[job.worker] = job
-        self._link.send(job.worker, COMPUTE, job.number, job.turn, 0.0)
+        self._link.send(job.worker, COMPUTE, job.number, job.turn, self._grants.pop(job.worker, NO_GRANT))
 
     def evaluate(self, version: int) -> None:
-        if self._coordinator.status is not None:
-            self.finish_writes()
+        self.finish_writes()
         super().evaluate(version)
 
     def collect(self, timeout: float) -> None:
-        self._shared.send_grants()
+        if self._grants:
+            self._send_grants()
         super().collect(timeout)
 
     def finish_writes(self) -> None:
-        """Before the iterate is saved. A worker that is paused in mid-write is not waited for long."""
-        self._shared.send_grants()
+        """A worker that is paused in mid-write is not waited for long."""
+        self._send_grants()
         wait_for(lambda: self._visible(-1) == self._server.version, timeout=1.0)
 
     def silent(self) -> list[int]:
@@ -180,12 +179,16 @@ class Hogwild(RemoteWorkers, Rule):
         self._visible(-1)
         return sorted({*self.overdue, *self._writing})
 
+    def _send_grants(self) -> None:
+        while self._grants:
+            worker, grant = self._grants.popitem()
+            self._link.send(worker, WRITE, grant=grant)
+
     def _visible(self, reader: int) -> int:
         oldest = self._server.version
-        if self._writing:
-            for worker, version in list(self._writing.items()):
-                if self._shared.region.writes[worker][0] == self._granted[worker]:
-                    del self._writing[worker]
-                elif worker != reader and version < oldest:
-                    oldest = version
+        for worker, version in tuple(self._writing.items()):
+            if self._written[worker][0] == self._granted[worker]:
+                del self._writing[worker]
+            elif worker != reader and version < oldest:
+                oldest = version
         return oldest

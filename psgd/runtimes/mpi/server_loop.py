@@ -73,7 +73,7 @@ def _look_for_silence(workers: RemoteWorkers, watcher: Watcher) -> None:
 def _dismiss(world: World, link: ServerEnd, workers: RemoteWorkers, in_haste: bool) -> set[int]:
     """Stop the workers, and discard what they still send. Returns the ranks that do not answer in time."""
     for worker in link.reads:
-        link.send(worker, STOP, 0, 0, 0.0)
+        link.send(worker, STOP)
     # After a good run a slow worker may finish its dropped job, so that the script can go on with all ranks.
     patience = {
         worker: GRACE if in_haste or worker in workers.overdue else workers.deadlines.for_job(worker)

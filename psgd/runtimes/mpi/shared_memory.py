@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psgd.core.blas import axpy_for
+from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.layout import ALIGNMENT, Layout, Vector
 from psgd.runtimes.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi.crowding import SharedCore
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, ORDER, REPLY, WRITE, Reply
+from psgd.runtimes.mpi.protocol import NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
 
 SUPPORTED = hasattr(os, "memfd_create")
 
@@ -74,25 +74,13 @@ class SharedMemoryServer:
             self._opened = opened.pop_all()
         self.reads, self.results = self.region.reads, self.region.results
         self._orders = {worker: pipe[1] for worker, pipe in pipes.items()}
-        self._grants: dict[int, bytes] = {}
         handles = {worker: Handle.of(pipe[0]) for worker, pipe in pipes.items()}
         self.invitation = Invitation(Handle.of(memory), Handle.of(replies_in), handles, with_iterate, server)
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
-    def send(self, worker: int, kind: int, number: int, turn: int, lr: float) -> None:
-        order = ORDER.pack(kind, number, turn, lr)
-        os.write(self._orders[worker], self._grants.pop(worker, b"") + order if self._grants else order)
-
-    def grant(self, worker: int, lr: float) -> None:
-        """Let a hogwild worker write. The grant rides with the worker's next order, which saves a wake-up."""
-        self._grants[worker] = ORDER.pack(WRITE, False, 0, lr)
-
-    def send_grants(self) -> None:
-        """Grants that found no order to ride with go alone, and are answered."""
-        while self._grants:
-            worker, grant = self._grants.popitem()
-            self.send(worker, WRITE, True, 0, ORDER.unpack(grant)[-1])
+    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
+        os.write(self._orders[worker], ORDER.pack(kind, number, turn, grant))
 
     def may_have_replies(self) -> object:
         return self._poller.poll(0)
@@ -128,13 +116,13 @@ class SharedMemoryWorker:
             )
             region = Region(memory, layout, list(invitation.orders), invitation.with_iterate)
             self._opened = opened.pop_all()
-        self.read, self.result, self.writes = (
+        self.read, self.result, self._writes = (
             region.reads[worker],
             region.results[worker],
             region.writes[worker],
         )
-        self.iterate = None if region.iterate is None else Vector(layout, region.iterate)
-        if self.iterate is not None:
+        self._iterate = None if region.iterate is None else Vector(layout, region.iterate)
+        if self._iterate is not None:
             axpy_for(layout.dtype)  # loads BLAS now, and not within the first write
 
     def receive(self) -> tuple[Any, ...]:
@@ -142,11 +130,7 @@ class SharedMemoryWorker:
         if not order:
             raise SystemExit(1)  # the server is dead, which its launcher reports
         words = ORDER.unpack(order)
-        if self.iterate is not None and words[0] in (COMPUTE, EVALUATE):
-            # Hogwild's read, while others may be writing. A copy crosses between the cores' caches once,
-            # where computing on the iterate itself would fetch it again after each of their writes.
-            self.read.raw[:] = self.iterate.raw
-        return words
+        return words if self._iterate is None else self._write_and_read(self._iterate, words)
 
     def reply(self, kind: int, samples: int, loss: float) -> None:
         if self._call_over:
@@ -155,3 +139,17 @@ class SharedMemoryWorker:
 
     def close(self) -> None:
         self._opened.close()
+
+    def _write_and_read(self, iterate: Vector, words: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Hogwild: both while other workers may be writing."""
+        kind, _, _, grant = words
+        if grant != NO_GRANT:
+            add_scaled(iterate.values, -grant, self.result.values)
+            self._writes[0] += 1
+        if kind == WRITE:
+            self.reply(WRITTEN, 0, 0.0)
+        else:
+            # A copy crosses between the cores' caches once. Computing on the iterate itself would fetch it
+            # again after each of the others' writes.
+            self.read.raw[:] = iterate.raw
+        return words

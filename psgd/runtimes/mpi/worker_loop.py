@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from psgd.core.blas import add_scaled
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.protocol import (
     COMPUTE,
@@ -13,11 +12,8 @@ from psgd.runtimes.mpi.protocol import (
     FIGURES,
     RESULT,
     STOP,
-    WRITE,
-    WRITTEN,
     WorkerEnd,
 )
-from psgd.runtimes.mpi.shared_memory import SharedMemoryWorker
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import failure
 
@@ -26,7 +22,7 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
     """`worker` is a `Worker` or an `EpochWorker`."""
     index = world.rank - 1
     while True:
-        kind, number, turn, lr = link.receive()
+        kind, number, turn, _ = link.receive()
         try:
             if kind == COMPUTE:
                 finish = job_seconds and time.monotonic() + next(job_seconds)
@@ -34,23 +30,12 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
                 if finish:
                     time.sleep(max(0.0, finish - time.monotonic()))
                 link.reply(RESULT, samples, loss)
-            elif kind == WRITE:
-                assert isinstance(link, SharedMemoryWorker)
-                _write(link, lr, answer=number)
             elif kind == EVALUATE:
                 _reply_with(world, link, FIGURES, worker.evaluate())
             elif kind == STOP:
                 return
         except BaseException as error:
             _reply_with(world, link, FAILURE, failure(error, world.rank))
-
-
-def _write(link: SharedMemoryWorker, lr: float, answer: bool) -> None:
-    assert link.iterate is not None
-    add_scaled(link.iterate.values, -lr, link.result.values)
-    link.writes[0] += 1
-    if answer:
-        link.reply(WRITTEN, 0, 0.0)
 
 
 def _reply_with(world: World, link: WorkerEnd, kind: int, value: Any) -> None:
