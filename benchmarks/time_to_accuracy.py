@@ -22,7 +22,7 @@ import psgd
 from psgd.problems.lenet import lenet
 
 TARGET, SEEDS = 0.85, range(3)
-STEP_SIZES = {"psgd": (0.07, 0.1, 0.15), "DDP": (0.15, 0.2, 0.3)}
+STEP_SIZES = {"psgd": (0.07, 0.1, 0.15, 0.2), "DDP": (0.15, 0.2, 0.3, 0.4)}
 REFERENCE = functools.cache(lambda: lenet(FASHION))
 
 
