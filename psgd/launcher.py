@@ -77,6 +77,7 @@ class _Ranks:
         self.cause_of_death = ""
         self._connections: dict[Connection, int] = {}  # each one's rank
         self._processes: list[psutil.Process] = []
+        self._parents: dict[psutil.Process, int] = {}  # as each rank had it at first
         self._outcome: Outcome | None = None
         command = [_mpiexec(), "-n", str(self._size), sys.executable, "-P", "-m", "psgd.runtimes.mpi.own_rank"]
         short = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER else "/tmp"
@@ -122,6 +123,8 @@ class _Ranks:
         ready = wait([self._listener, *self._connections], _POLL)
         if not ready and self._mpiexec.poll() is not None:
             self._note_death(f"mpiexec ended with status {self._mpiexec.returncode}")
+        elif not ready and self._has_orphans():
+            self._note_death("mpiexec's helper process was killed")
         dead = []
         for source in ready:
             if not isinstance(source, Connection):
@@ -139,14 +142,26 @@ class _Ranks:
             elif event == "ended":
                 self._outcome = self._outcome or content
             getattr(self._watcher, event)(content)
+        if dead and self._outcome and self._outcome.status == INTERRUPTED != self._watcher.request:
+            self._outcome = None  # by Open MPI, because of that death
         if dead and not self._outcome:
             self._note_death(f"{' or '.join(f'rank {rank}' for rank in dead)} was killed, or crashed")
+
+    def _has_orphans(self) -> bool:
+        """MPICH's mpiexec waits for ever if its proxy dies while the ranks are starting."""
+        with suppress(psutil.Error):
+            if any(process.ppid() != parent or parent == 1 for process, parent in self._parents.items()):
+                return True
+            helpers = [] if self._processes else psutil.Process(self._mpiexec.pid).children()
+            return any(helper.status() == psutil.STATUS_ZOMBIE and "proxy" in helper.name() for helper in helpers)
+        return False
 
     def _welcome(self) -> None:
         connection = self._cleanup.enter_context(Connection(self._listener.accept()[0].detach()))
         with suppress(EOFError, OSError, psutil.Error):  # a rank that is dead already ends mpiexec
             rank, pid = connection.recv()
-            self._processes.append(psutil.Process(pid))
+            self._processes.append(process := psutil.Process(pid))
+            self._parents[process] = process.ppid()
             connection.send((sys.path, sys.argv, self._plan.name, self._settled))
             # A stream that was closed at start-up has had its number taken by some file since.
             for descriptor in (

@@ -181,11 +181,21 @@ def test_after_a_kill_the_launcher_restarts_from_the_checkpoint(victim):
     assert run.config["earlier_stages"][0]["until_version"] >= 100 and psgd.replay(run).identical
 
 
+def test_killing_the_ranks_parent_as_they_start_leaves_nothing_behind():
+    with Command([*PSGD, *ENDLESS, "--workers", "2"]) as command:
+        ranks = []
+        command.until(lambda: ranks.extend(p for p in command.processes() if "-P" in p.cmdline()[:2]) or ranks)
+        ranks[0].parent().kill()
+        assert command.finish(timeout=10) == 1
+
+
 def test_without_restarts_a_kill_fails_the_run_and_a_resume_may_change_the_workers():
     with Command([*PSGD, *ENDLESS, "--workers", "2", "--checkpoint-every", "20"]) as command:
         command.until_training("run", rows=50)
+        shared = [Path(part.path) for part in command.rank(1).memory_maps() if part.path.startswith("/dev/shm/")]
         command.rank(1).kill()
         assert command.finish(timeout=10) == 1
+    assert shared and not any(map(Path.exists, shared))
     assert "rank 1" in command.stderr and psgd.load_run("run").status == "failed"
     updates = len(psgd.load_run("run").ledger) + 30
     run = psgd.train("quadratic", out="run", resume=True, workers=3, updates=updates)

@@ -57,6 +57,7 @@ class Coordinator:
         self._free_since = [0.0] * scheduler.workers
         self._rows: dict[int, dict[str, float]] = {}  # evaluations that are not yet reported, by version
         self._last_evaluated = -1
+        self._halted_at = 0.0
 
     @property
     def evaluating(self) -> bool:
@@ -156,7 +157,7 @@ class Coordinator:
             self._rows.clear()
             self._last_evaluated = self.server.version
             return
-        self.status, self.reason = status, reason
+        self.status, self.reason, self._halted_at = status, reason, now
         for job in list(self.scheduler.undecided.values()):
             if not math.isnan(job.arrived):
                 self.scheduler.give_back(job.worker)
@@ -170,7 +171,7 @@ class Coordinator:
         return {
             "scheduler": self.scheduler.save_state(),
             "server": self.server.save_state(),
-            "seconds": self.train_seconds,
+            "seconds": max(self.train_seconds, self._halted_at),  # no earlier than the ledger's last row
             "waited": self.waited,
             # An evaluation that is still out is made again after a resume.
             "last_evaluated": -1 if self._rows else self._last_evaluated,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from psgd.core.coordinator import INTERRUPTED
 from psgd.core.job import APPLIED, DROPPED, LOST
 from psgd.errors import InputError
 from psgd.runs import files
@@ -141,8 +142,9 @@ def _size(path: Path) -> int:
 
 
 def mark_ended(path: str, status: str, reason: str) -> None:
-    """For a run whose server died before it could say so itself."""
-    summary = RunFolder(path).summary
+    """For a run whose server could not say itself how it ended."""
+    file = RunFolder(path).summary
     with suppress(OSError):
-        if files.read_json(summary)["status"] == RUNNING:
-            files.write_json(summary, {"status": status, "reason": reason})
+        # Open MPI interrupts the ranks that outlive a killed one, so the server may have taken it for that.
+        if (summary := files.read_json(file))["status"] in (RUNNING, INTERRUPTED):
+            files.write_json(file, summary | {"status": status, "reason": reason})

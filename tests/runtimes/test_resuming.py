@@ -109,7 +109,7 @@ def test_an_interrupt_within_a_round_never_merges_a_part_of_it(prompt, monkeypat
 
 
 def test_a_resume_keeps_the_bound_and_stops_at_its_limit_with_more_jobs_outstanding(prompt):
-    interrupted(50, workers=32, updates=1000, lr=0.001)
+    interrupted(50, workers=32, updates=1000, lr=0.001, worker_time="exponential:1")
     bound = psgd.load_run("run").config["options"]["max_delay"]
     assert simulate(Line(), out="run", resume=True, updates=55).summary["updates"] == 55
     run = simulate(Line(), out="run", resume=True, updates=200, workers=64)
