@@ -25,6 +25,7 @@ from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
 from psgd.runs.run import load_run
 from psgd.runs.writer import mark_ended
+from psgd.runtimes import mpich_memory
 from psgd.runtimes.launch_environment import for_own_ranks
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
@@ -33,6 +34,7 @@ from psgd.runtimes.watcher import Watcher, in_parent
 MAX_OWN_WORKERS = 256
 _LONGEST_FOLDER = 80  # bytes; a socket's whole path has about 100
 _POLL = 0.05  # seconds
+_SECONDS_TO_START = 5.0  # within which MPI_Init follows the last rank's call
 _SECONDS_TO_SAVE = 60.0  # after Ctrl-C; a second one does not wait
 _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
 
@@ -78,6 +80,8 @@ class _Ranks:
         self._connections: dict[Connection, int] = {}  # each one's rank
         self._processes: list[psutil.Process] = []
         self._parents: dict[psutil.Process, int] = {}  # as each rank had it at first
+        self._first_pid = 0  # of rank 0, which makes MPICH's file
+        self._mpich_files: set[str] = set()
         self._outcome: Outcome | None = None
         command = [_mpiexec(), "-n", str(self._size), sys.executable, "-P", "-m", "psgd.runtimes.mpi.own_rank"]
         short = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER else "/tmp"
@@ -120,7 +124,11 @@ class _Ranks:
         return self._outcome
 
     def _hear(self) -> None:
-        ready = wait([self._listener, *self._connections], _POLL)
+        # Killed within MPI_Init, the ranks cannot remove its file themselves, so its name is noted as it appears.
+        starting = self._first_pid and not (self._mpich_files or self.path) and time.monotonic() < self._watch_until
+        if starting:
+            self._mpich_files = mpich_memory.mapped_by(self._first_pid)
+        ready = wait([self._listener, *self._connections], _POLL / 25 if starting else _POLL)
         if not ready and self._mpiexec.poll() is not None:
             self._note_death(f"mpiexec ended with status {self._mpiexec.returncode}")
         elif not ready and self._has_orphans():
@@ -162,6 +170,8 @@ class _Ranks:
             rank, pid = connection.recv()
             self._processes.append(process := psutil.Process(pid))
             self._parents[process] = process.ppid()
+            self._first_pid = pid if rank == 0 else self._first_pid
+            self._watch_until = time.monotonic() + _SECONDS_TO_START
             connection.send((sys.path, sys.argv, self._plan.name, self._settled))
             # A stream that was closed at start-up has had its number taken by some file since.
             for descriptor in (
@@ -197,6 +207,7 @@ class _Ranks:
             insist()
         self._kill_ranks()
         self._mpiexec.wait()
+        mpich_memory.unlink(self._mpich_files)
 
     def _has_exited(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -78,7 +78,10 @@ def main(address: str) -> None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     except (EOFError, OSError):  # the parent is dead, and could not tidy up
         shutil.rmtree(os.path.dirname(address), ignore_errors=True)
-        raise SystemExit(1) from None
+        from psgd.runtimes.mpi.process import PROCESS
+
+        PROCESS.join()  # the others may be within MPI_Init, and would leave its files if they died there
+        os._exit(1)
     relay = Relay(parent)
     gc.disable()  # imports make a million objects that all stay, and each full collection walks them
     try:

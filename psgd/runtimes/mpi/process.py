@@ -2,16 +2,15 @@
 
 import atexit
 import os
-import re
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
 from psgd.console import say
 from psgd.errors import InputError, Interrupted, PsgdError
+from psgd.runtimes import mpich_memory
 from psgd.runtimes.launch_environment import launched_size
 from psgd.runtimes.outcome import failure
 
@@ -51,7 +50,7 @@ class Process:
             self._guarded, self._print_uncaught = True, sys.excepthook
             self._comm, request = MPI.COMM_WORLD.Idup()  # apart from any messages of the user's own
             wait_for(request.Test)
-            _unlink_mpich_memory()
+            mpich_memory.unlink(mpich_memory.mapped_by(os.getpid()))  # all have it mapped, so none needs the name
             sys.excepthook = self._on_uncaught
             atexit.register(self._leave)
 
@@ -114,13 +113,6 @@ class Process:
                 self.abort(self.exit_status)
             for peer in peers:  # ULFM can finalise without the dead
                 self._comm.send(None, peer, _FINALISE_TAG)
-
-
-def _unlink_mpich_memory() -> None:
-    """MPICH removes its files in /dev/shm only at a clean end. Once all ranks have them mapped, none needs the name."""
-    with suppress(OSError):
-        for path in set(re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
-            Path(path).unlink(missing_ok=True)
 
 
 def _flush() -> None:
