@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from psgd import parsing as read
-from psgd.errors import InputError, unknown
+from psgd.errors import unknown
 
 MAX_WORKERS = 10_000
 ALGORITHMS = ("con", "incon", "hogwild", "sync", "smg", "async-smg", "local-smg")
@@ -191,11 +191,8 @@ def check(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in FIELDS:
             raise unknown("option", name, FIELDS)
-        try:
-            if value is not None:
-                checked[name] = FIELDS[name].metadata["reader"](value)
-            elif name == "max_delay":
-                checked[name] = None
-        except read.Expected as expected:
-            raise InputError(f"{flag_name(name)} must be {expected}, not {value!r}") from None
+        if value is not None:
+            checked[name] = read.checked(flag_name(name), FIELDS[name].metadata["reader"], value)
+        elif name == "max_delay":
+            checked[name] = None
     return checked

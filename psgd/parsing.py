@@ -19,6 +19,14 @@ class Expected(Exception):
     """Says what a value should have been; the caller adds the option's name."""
 
 
+def checked(flag: str, reader: Reader, value: Any) -> Any:
+    """What `reader` makes of the value of the option `flag`, or the error that names it."""
+    try:
+        return reader(value)
+    except Expected as expected:
+        raise InputError(f"{flag} must be {expected}, not {value!r}") from None
+
+
 def _number(value: Any) -> float:
     """`value` as a number, or NaN, which fails every range check."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):

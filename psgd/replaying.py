@@ -47,10 +47,7 @@ def replay(
     `optimizer` that is not one of torch's own, or the data's new place.
     """
     run = load_run(run.path if isinstance(run, Run) else run)
-    try:
-        rtol = parsing.not_negative(rtol)
-    except parsing.Expected as expected:
-        raise InputError(f"--rtol must be {expected}, not {rtol!r}") from None
+    rtol = parsing.checked("--rtol", parsing.not_negative, rtol)
     problem = _problem_of(run, problem, {"data": data, "test_data": test_data})
 
     def plan_for(recorded: dict[str, Any]) -> Plan:

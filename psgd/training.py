@@ -73,11 +73,13 @@ def _train_here(problem: Any, options: Mapping[str, Any], name: str | None, cons
             parcel = ship(problem, name, given | {"callback": None})
             cleanup.callback(os.close, parcel)
         plan = make_plan(problem, name, given)
-        if plan.options.resume and (finished := resuming.take_up(plan, describe(plan))):
-            return plan, finished
-        return plan, simulate(plan, describe(plan), console) if plan.options.in_process else launch(
-            plan, parcel, console
-        )
+        if plan.options.resume or plan.options.in_process:
+            description = describe(plan)  # reads all the data, so only where this process needs it
+            if finished := resuming.take_up(plan, description):
+                return plan, finished
+            if plan.options.in_process:
+                return plan, simulate(plan, description, console)
+        return plan, launch(plan, parcel, console)
 
 
 def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:

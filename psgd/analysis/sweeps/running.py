@@ -40,8 +40,8 @@ def sweep(
     """
     if launched_size() > 1:
         raise InputError("a sweep starts each cell's ranks itself; run it without mpiexec or srun")
-    processes = _checked("processes", read.whole(1), len(allowed_cores()) if processes is None else processes)
-    folder = SweepFolder(_checked("out", read.path, out))
+    processes = read.checked("--processes", read.whole(1), len(allowed_cores()) if processes is None else processes)
+    folder = SweepFolder(read.checked("--out", read.path, out))
     folder.check_usable()
     design = read_design(source, settings)
     book = _Book(folder, make_cells(design, folder.path), design.target)
@@ -52,13 +52,6 @@ def sweep(
     finally:
         forget_data()
     return Sweep(folder, book.results, design.target)
-
-
-def _checked(name: str, reader: read.Reader, value: Any) -> Any:
-    try:
-        return reader(value)
-    except read.Expected as expected:
-        raise InputError(f"--{name} must be {expected}, not {value!r}") from None
 
 
 def _run(book: "_Book", processes: int) -> None:
