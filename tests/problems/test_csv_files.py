@@ -60,6 +60,7 @@ def test_the_name_may_be_in_capitals_and_compressed(write):
         ("nan,2,yes", "not finite"),
         ("1,1e999,yes", "not finite"),
         ("1,2,?", "label is missing"),
+        ("1,2,", "column ('c'|3) is missing"),
         ("1,2", "3 values, but this row has 2"),
         ("1,2,3,yes", "3 values, but this row has 4"),
         ("1,2,maybe", "'maybe' is a third label"),
@@ -73,6 +74,28 @@ def test_a_broken_row_is_refused_with_its_line(write, above, row, cause):
     line = above.count("\n") + 1
     with pytest.raises(InputError, match=rf"a\.csv, line {line}: .*{cause}"):
         logistic(write("a.csv", f"{above}{row}\n{BODY * 2}"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "noticed"),
+    [
+        ("1,2,\n3,4,\n", {}, True),
+        ("1\t2\t\n3\t4\t\n", {}, True),
+        ("1,2,\n3,4,\n", {"target": "2"}, False),
+        ("a,b,\n1,2,\n3,4,\n", {}, False),
+        ("1,2,\n3,4\n", {}, False),
+        ("1 2 \n3 4 \n", {}, False),
+    ],
+)
+def test_a_last_column_that_may_be_empty_labels_is_pointed_out(write, capsys, content, options, noticed):
+    assert least_squares(write("a.csv", content), **options).labels.tolist() == [2, 4]
+    assert ("the labels are taken from column 2" in capsys.readouterr().err) == noticed
+
+
+@pytest.mark.parametrize(("train", "noticed"), [("id,a,b\n7,1,2\n", True), ("a,b\n1,2\n", False)])
+def test_a_test_file_that_may_have_an_index_and_no_labels_is_pointed_out(write, capsys, train, noticed):
+    assert least_squares(write("a.csv", train), write("b.csv", "8,3,\n")).test_labels.tolist() == [3]
+    assert ("b.csv: the rows end with an empty field" in capsys.readouterr().err) == noticed
 
 
 def test_lines_and_decimal_marks_hold_across_a_long_file(write):

@@ -18,7 +18,8 @@ _SAMPLE_LINES = 50
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]
+    cells: list[str]  # without the empty ones at the end
+    fields: int  # with them
 
 
 class Sheet(NamedTuple):
@@ -26,6 +27,7 @@ class Sheet(NamedTuple):
     width: int
     header: Row | None
     first_line: int  # of the data
+    ends_empty: bool  # whether its first rows all have an empty field after their last value
     rows: Iterator[Row]
 
 
@@ -47,8 +49,9 @@ def find_sheet(path: Path, file: Iterable[str], has_header: bool | None) -> Shee
     repeat = header.cells if header and not _has_number(header.cells) else None
     body = (row for row in itertools.chain(first[start:], rows) if row.cells != repeat and not _is_comment(row))
     if header:
-        header = Row(header.line, _uncommented(header.cells))
-    return Sheet(delimiter, len(header.cells) if header else width, header, first[start].line, body)
+        header = header._replace(cells=_uncommented(header.cells))
+    ends_empty = delimiter != " " and all(row.fields > width for row in first[start:] if not _is_comment(row))
+    return Sheet(delimiter, len(header.cells) if header else width, header, first[start].line, ends_empty, body)
 
 
 def _is_filled(line: str) -> bool:
@@ -60,15 +63,16 @@ def _numbers_found(lines: list[str], delimiter: str) -> int:
 
 
 def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """Those that are not empty, without their empty cells at the end."""
+    """Those that are not empty."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
+            fields = len(cells)
             while cells and not cells[-1].strip(" \t\xa0\x1a"):
                 cells.pop()
             if cells:
-                yield Row(line, cells)
+                yield Row(line, cells, fields)
             line = reader.line_num + 1
     except csv.Error as error:
         raise line_error(path, line, f"{error}; is a quote left open?") from None

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import re
+import sys
 from array import array
 from pathlib import Path
 
 import numpy as np
 
+from psgd.console import say
 from psgd.errors import InputError
 from psgd.problems.data.cells import is_missing, shown, to_label, to_number
 from psgd.problems.data.csv_columns import Columns, choose_columns, match_columns
@@ -42,7 +44,19 @@ def read_csv(
     table = Table(path, np.concatenate(blocks), labels, lines, advice)
     if sheet.header is None and training is None:
         _refuse_unnamed_index(table)
+    if _may_lack_labels(sheet, target, training):
+        say(
+            f"psgd: {path}: the rows end with an empty field, so the labels are taken from column {columns.label + 1}; "
+            "if that is a feature, the labels are missing. A header settles it.",
+            sys.stderr,
+        )
     return table, columns
+
+
+def _may_lack_labels(sheet: Sheet, target: str | None, training: Columns | None) -> bool:
+    """`1,2,` is an ordinary way to save two columns, but also three whose last is empty throughout."""
+    width_is_known = len(training.names or ()) <= sheet.width if training else target is not None
+    return sheet.ends_empty and sheet.header is None and not width_is_known
 
 
 def _refuse_unnamed_index(table: Table) -> None:
@@ -136,6 +150,8 @@ class _Converter:
             self._comma_is_decimal = self._comma_is_decimal or not _THOUSANDS.fullmatch(cell)
 
     def _ragged(self, row: Row) -> InputError:
+        if len(row.cells) < self._sheet.width <= row.fields:
+            return line_error(self._path, row.line, f"{self._columns.describe(len(row.cells))} is missing")
         header = self._sheet.header
         others = f"the header on line {header.line} has" if header else "other rows have"
         return line_error(
