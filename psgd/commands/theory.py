@@ -24,7 +24,7 @@ def add_parser(commands: Any) -> None:
 
 def run(subject: str, as_json: bool = False, **options: Any) -> None:
     from psgd.analysis.theory import theory
-    from psgd.analysis.theory_text import theory_text
+    from psgd.analysis.theory.text import theory_text
 
     findings = theory(subject, **options)
     print(json.dumps(findings, indent=2, allow_nan=False) if as_json else theory_text(findings))

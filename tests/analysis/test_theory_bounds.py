@@ -6,7 +6,7 @@ from pytest import approx
 
 import psgd
 from psgd.analysis.rates import fit_rate
-from psgd.analysis.theory import bound_curve, stability_limit
+from psgd.analysis.theory.guides import bound_curve
 from tests.support import simulate
 
 # So many rows make the noise in an evaluation's gradient negligible.
@@ -37,7 +37,7 @@ def test_asynchronous_theorem1(options):
 
 def test_a_step_past_the_stability_limit_breaks_theorem1s_bound():
     options = {"dimension": 2, "updates": 600, "delay": "fixed:4", **NOISY}
-    limit = stability_limit("quadratic", 4, dimension=2)
+    limit = psgd.theory("quadratic", simulate=True, **options)["largest_lr"]["stability"]
     inside, outside = (simulate("quadratic", lr=factor * limit, **options) for factor in (0.9, 1.1))
     assert inside.summary["distance"] < 10 < 100 < outside.summary["distance"]
     verdict = psgd.theory(outside)["theorems"]["async_theorem1"]
@@ -102,9 +102,10 @@ def test_sparse_evaluations_do_not_spread_the_first_gradient_over_an_epoch():
 
 def test_bound_curve():
     run = simulate("quadratic", dimension=2, updates=40, delay="fixed:0", lr=0.1, **NOISY | {"eval_every": 10})
-    label, versions, bounds = bound_curve(run)
+    label, _, versions, bounds, measured = bound_curve(run)
     assert "Theorem 1" in label and versions.tolist() == [10, 20, 30, 40]
     assert bounds == approx(2 * 0.75 / (0.1 * versions) + 0.1 * 2)
+    assert measured[-1] == psgd.theory(run)["measured"]["mean grad_norm^2"]
     assert bound_curve(simulate("quadratic", updates=5)) is None
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import psgd
-from psgd.analysis.theory import bound_curve
+from psgd.analysis.theory.guides import bound_curve, exact_curvature
 from psgd.cli import main
 from tests.support import Line, simulate
 
@@ -76,6 +76,14 @@ def test_a_diverged_run_is_still_strict_json(capsys):
     assert "diverged" in printed(capsys, "run")
 
 
+def test_a_report_gets_the_curvature_only_of_the_data_that_was_trained_on():
+    Path("rows.csv").write_text("a,y\n2,1\n-2,3\n")
+    run = simulate("least-squares", data="rows.csv", updates=2)
+    assert exact_curvature(run) == psgd.theory(run)["constants"]["smoothness"]["value"]
+    Path("rows.csv").write_text("a,y\n5,1\n-7,4\n")
+    assert exact_curvature(run) is None
+
+
 def test_the_run_of_an_object_needs_that_object():
     problem = Line(samples=8, dimension=2)
     run = simulate(problem, updates=10, seed=3, **IID)
@@ -93,9 +101,12 @@ def test_the_run_of_an_object_needs_that_object():
         (["quadratc"], "did you mean 'quadratic'"),
         (["runs/none"], "not a run folder"),
         (["run", "--lr", "1"], "--lr out"),
+        (["quadratic", "--problem", "digits"], "no run was given"),
+        (["."], "is a sweep; give one of its runs"),
     ],
 )
 def test_bad_input(capsys, words, message):
     simulate("kl-square", updates=1, out="run")
+    Path("sweep.json").touch()
     assert main(["theory", *words]) == 2
     assert message in capsys.readouterr().err

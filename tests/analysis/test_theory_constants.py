@@ -8,7 +8,7 @@ from pytest import approx
 from torch import nn
 
 import psgd
-from psgd.analysis.theory import stability_limit
+from psgd.analysis.theory.case import case_of_problem
 from psgd.problems.kl_examples import Sine, Softplus, Square
 from psgd.problems.least_squares import LeastSquares, least_squares
 from psgd.problems.linear_model import Rows
@@ -83,7 +83,7 @@ def test_wide_sparse_data_needs_no_square_matrix():
     diagonal = np.arange(1.0, 41)
     features = scipy.sparse.csr_array((diagonal, (np.arange(40), 2000 * np.arange(40))), (40, 100_000))
     problem = LeastSquares(Rows(features, np.ones(40)))
-    assert stability_limit(problem, 0) == approx(2 / 40)
+    assert case_of_problem(problem, {}).constants["smoothness"] == approx(40)
     assert problem.evaluate(np.zeros(100_000)) == {}
 
 
@@ -110,7 +110,6 @@ def test_estimates_are_near_the_exact_constants(problem):
         assert estimated[name] == approx(exact[name], rel=0.05)
     variance = 0.3 if hasattr(problem, "noise") else row_gradients(problem, np.zeros(4)).var(0).sum()
     assert estimated["variance"] == approx(variance, rel=0.05)
-    assert stability_limit(Hidden(problem), 1) is None
 
 
 def network(*middle):

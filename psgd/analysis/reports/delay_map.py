@@ -10,9 +10,9 @@ from matplotlib.colors import LogNorm, Normalize
 
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
 from psgd.analysis.settings import Setting, Trial, grouped
-from psgd.analysis.theory import stability_limit
-from psgd.config import FIELDS, PROBLEM_OPTIONS, Options
-from psgd.core.asynchronous_theorems import stability_limit as limit_for_curvature
+from psgd.analysis.theory.guides import exact_curvature
+from psgd.config import Options
+from psgd.core.asynchronous_theorems import stability_limit
 from psgd.resolution import imposed_delay
 
 _SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "workers": "workers"}
@@ -94,16 +94,14 @@ def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable)
 
 def _stability_limits(columns: list[Setting]) -> list[float]:
     """For each column, or none at all: the limit is known for plain SGD on a problem of known curvature."""
-    recorded = columns[0].options
-    options = Options(**{name: recorded[name] for name in FIELDS if name in recorded})
+    run = columns[0].trials[0].cells[0].run
+    assert run is not None
+    options = Options(**run.config["options"])
     plain = options.plain_sgd and options.lr_schedule == "constant" and options.write == "all"
     if not plain or options.rule or options.clip_grad_norm or options.shuffling_momentum:
         return []
-    try:
-        undelayed = stability_limit(recorded["problem"], 0, **{name: recorded[name] for name in PROBLEM_OPTIONS})
-    except Exception:  # the problem may have had no name, or its code or data may be gone
-        return []
-    return [limit_for_curvature(2 / undelayed, _delay_of(setting)) for setting in columns] if undelayed else []
+    curvature = exact_curvature(run)
+    return [stability_limit(curvature, _delay_of(setting)) for setting in columns] if curvature else []
 
 
 def _delay_of(setting: Setting) -> int:

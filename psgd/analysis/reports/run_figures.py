@@ -22,10 +22,7 @@ from psgd.analysis.reports.figure import (
     thinned,
 )
 from psgd.analysis.reports.kinds import clock_of
-from psgd.analysis.theory import bound_curve
-from psgd.analysis.theory_case import case_of_run
-from psgd.analysis.theory_claims import LEAST, MEAN
-from psgd.analysis.theory_measured import Measured
+from psgd.analysis.theory.guides import BoundCurve, bound_curve
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED
 from psgd.runs.run import Run
@@ -43,8 +40,8 @@ def run_pictures(run: Run) -> Iterator[Picture]:
         yield _delays(run, applied)
     if len(run.ledger):
         yield _timeline(run)
-    if len(run.metrics) > 1 and (bound := _bound(run)):
-        yield bound
+    if curve := bound_curve(run):
+        yield _bound(curve)
 
 
 def _loss(run: Run, applied: pd.DataFrame) -> Picture:
@@ -146,17 +143,12 @@ def draw_timeline(axes: Axes, run: Run) -> str:
     return f"{caption}." + " A dropped job's bar ends when the server gave it up." * bool(len(wasted))
 
 
-def _bound(run: Run) -> Picture | None:
-    if not (found := bound_curve(run)):
-        return None
-    label, versions, bounds = found
-    with case_of_run(run, {}) as case:
-        series = Measured(case).series
-    quantity = LEAST if LEAST in label else MEAN
+def _bound(curve: BoundCurve) -> Picture:
+    label, quantity, versions, bounds, measured = curve
     figure, (axes,) = panels(1)
     kept = np.unique(np.geomspace(1, len(versions), MOST_POINTS).round().astype(int) - 1)
     axes.plot(versions[kept], bounds[kept], color=ALARM, label=label, marker="." if len(kept) <= 30 else "")
-    axes.plot(versions[kept], series[quantity][kept], color=COLOURS[0], label="this run", marker=".", markersize=3)
+    axes.plot(versions[kept], measured[kept], color=COLOURS[0], label="this run", marker=".", markersize=3)
     axes.set(xlabel="updates", ylabel=quantity)
     logarithmic(axes, "x")
     logarithmic(axes, "y")

@@ -1,22 +1,18 @@
-"""`psgd.theory`: a problem or a run, held against both papers' theorems."""
+"""`psgd.theory`: a case's constants, admissible steps and verdicts, as one dict."""
 
 import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from psgd.analysis.theory_assumptions import of_options
-from psgd.analysis.theory_case import Case, case_of_problem, case_of_run
-from psgd.analysis.theory_claims import CLAIMS, Claim
-from psgd.analysis.theory_measured import Measured
-from psgd.config import Options
+from psgd.analysis.sweeps.folder import SweepFolder
+from psgd.analysis.theory.case import Case, case_of_problem, case_of_run
+from psgd.analysis.theory.claims import CLAIMS, Claim
+from psgd.analysis.theory.measured import Measured
 from psgd.core import asynchronous_theorems as asynchronous
 from psgd.core import smg_theorems as smg
 from psgd.core.constants import MEANINGS
 from psgd.errors import InputError
-from psgd.parsing import Expected, whole
 from psgd.problems import BUILT_IN
 from psgd.runs.run import Run, load_run
 from psgd.runtimes.theorem_steps import ONE_COORDINATE, analysed_as
@@ -30,43 +26,11 @@ def theory(problem_or_run: Any, /, **options: Any) -> dict[str, Any]:
     The result is what `psgd theory --json` prints, with None for any figure that is unknown or not finite.
     """
     if not _is_run(problem_or_run):
+        if "problem" in options:
+            raise InputError("--problem names a run's problem, and no run was given; leave it out")
         return _findings(case_of_problem(problem_or_run, options))
     with case_of_run(_loaded(problem_or_run), options) as case:
         return _findings(case)
-
-
-def bound_curve(run: Run | str | os.PathLike[str]) -> tuple[str, np.ndarray, np.ndarray] | None:
-    """A label, the evaluated versions after 0, and the bound at each on the mean or the minimum of grad_norm².
-
-    None where no theorem applies, or the problem cannot be rebuilt.
-    """
-    run = _loaded(run)
-    options = Options(**run.config["options"])
-    if not (analysed_as(options) and options.plain_sgd) or any(of_options(options, run.config["samples"])):
-        return None
-    try:
-        with case_of_run(run, {}) as case:
-            versions = run.metrics.version.to_numpy()[1:]
-            for claim in CLAIMS.values() if len(versions) and not case.kinks else ():
-                if claim.curve and not claim.failures(case):
-                    label = f"{claim.title}: bound on {claim.quantity}" + " (estimated)" * claim.is_estimated(case)
-                    return label, versions, claim.curve(case, versions)
-    except Exception:  # rebuilding a problem runs its owner's code, which may fail in any way by now
-        return None
-    return None
-
-
-def stability_limit(problem: Any, delay: int, **options: Any) -> float | None:
-    """The `lr` from which on plain SGD diverges at this fixed delay, along the problem's largest curvature.
-
-    It is exact for a quadratic. None where that curvature could only be estimated.
-    """
-    try:
-        delay = whole(0)(delay)
-    except Expected as expected:
-        raise InputError(f"the delay must be {expected}, not {delay!r}") from None
-    constants = case_of_problem(problem, options).constants
-    return asynchronous.stability_limit(constants["smoothness"], delay) if constants.is_exact("smoothness") else None
 
 
 def _is_run(subject: Any) -> bool:
@@ -77,7 +41,11 @@ def _is_run(subject: Any) -> bool:
 
 
 def _loaded(run: Run | str | os.PathLike[str]) -> Run:
-    return run if isinstance(run, Run) else load_run(run)
+    if isinstance(run, Run):
+        return run
+    if (sweep := SweepFolder(run)).index.is_file():
+        raise InputError(f"{run} is a sweep; give one of its runs, which are in {sweep.cells}")
+    return load_run(run)
 
 
 def _findings(case: Case) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from psgd.analysis.rates import fit_rate
-from psgd.analysis.theory_case import Case
-from psgd.analysis.theory_claims import DISTANCE, LEAST, MEAN, PATH, Claim
+from psgd.analysis.theory.case import Case
+from psgd.analysis.theory.claims import DISTANCE, LEAST, MEAN, PATH, Claim
 from psgd.core.step_sizes import settled_numbers
 
 _FEWEST_POINTS = 3

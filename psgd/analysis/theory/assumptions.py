@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from psgd.analysis.theory_case import Case
+from psgd.analysis.theory.case import Case
 from psgd.config import Options
 from psgd.core.smg_theorems import Powers
 from psgd.runtimes.theorem_steps import ONE_COORDINATE, SHUFFLING, analysed_as

@@ -54,7 +54,7 @@ class Case:
         """A network's operations that are not smooth."""
         if not is_torch_problem(self.plan.problem):
             return []
-        from psgd.analysis.theory_kinks import kinks
+        from psgd.analysis.theory.kinks import kinks
 
         return kinks(self.plan.objective, self.options.batch_size)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psgd.analysis import theory_assumptions as broken
-from psgd.analysis.theory_case import Case
+from psgd.analysis.theory import assumptions as broken
+from psgd.analysis.theory.case import Case
 from psgd.core import asynchronous_theorems as asynchronous
 from psgd.core import smg_theorems as smg
 from psgd.core.step_sizes import settled_numbers
