@@ -17,7 +17,7 @@ from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.layout import ALIGNMENT, Layout, Vector
 from psgd.runtimes.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi.crowding import SharedCore
-from psgd.runtimes.mpi.protocol import NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
 
 SUPPORTED = hasattr(os, "memfd_create")
 
@@ -146,10 +146,10 @@ class SharedMemoryWorker:
         if grant != NO_GRANT:
             add_scaled(iterate.values, -grant, self.result.values)
             self._writes[0] += 1
-        if kind == WRITE:
-            self.reply(WRITTEN, 0, 0.0)
-        else:
+        if kind == COMPUTE:  # an evaluation's read is the server's snapshot, which later writes must not reach
             # A copy crosses between the cores' caches once. Computing on the iterate itself would fetch it
             # again after each of the others' writes.
             self.read.raw[:] = iterate.raw
+        elif kind == WRITE:
+            self.reply(WRITTEN, 0, 0.0)
         return words
