@@ -33,6 +33,9 @@ SAVED = {
     "pandas' own names": ",0,1,2\n7,1.5,-2,1\n1,0.25,3,0\n2,4,0,1\n",
     "savetxt": "# a b y\n1.5e+00 -2.0e+00 1\n2.5e-01 3 -1\n# a note\n4 0 1\n",
     "joined files": CLEAN.replace("4,0", "width,height,kind\n4,0"),
+    "joined Windows files": "\ufeff" + CLEAN.replace("4,0", "\ufeffwidth,height,kind\n4,0"),
+    "accents in two spellings": BODY.replace("yes", "s\xed", 1).replace("yes", "si\u0301"),
+    "coordinates": "class,x,y\n1,1.5,-2\n0,0.25,3\n1,4,0\n",
     "label first": "Label,a,b\nYES,1.5,−2\nno,0.25,3\nyes,4,False\n",
     "a label as the column's name": "a,b,y\n1.5,-2,y\n0.25,3,n\n4,0,y\n",
 }
@@ -101,8 +104,8 @@ def test_a_test_file_that_may_have_an_index_and_no_labels_is_pointed_out(write, 
 def test_lines_and_decimal_marks_hold_across_a_long_file(write):
     whole = "1;2\n" * 30_000
     assert least_squares(write("a.csv", whole + "1,125;2,5\n")).features[-2:].tolist() == [[1], [1.125]]
-    with pytest.raises(InputError, match=r"line 30002: '1\.250' has another decimal mark than '1,5' on line 1"):
-        least_squares(write("a.csv", f"1,5;2\n{whole}1.250;2\n"))
+    with pytest.raises(InputError, match=r"line 30002: '1\.25' has another decimal mark than '1,5' on line 1"):
+        least_squares(write("a.csv", f"1,5;2\n{whole}1.25;2\n"))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,12 @@ def test_lines_and_decimal_marks_hold_across_a_long_file(write):
         ("1\n2\n", {}, "needs a column of features"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "line 2: the header on line 1 has 2"),
         ("0,1,2\n3,4,5\n", {}, "line 1: .*--header"),
-        ("2023,2024,sales\n3,4,5\n", {}, "line 1: the label 'sales' is not a number"),
+        ("2023,2024,sales\n3,4,5\n", {}, "line 1: the label 'sales' is not a number.*--header yes"),
+        ("a b\n1 2 3\n4 5 6\n", {"header": "yes"}, "line 2: the header on line 1 has 2"),
+        ('1,2\n# sizes,"small\n3,4\n', {}, "line 2: a quote is left open"),
+        ("900;2\n1.500;3\n", {}, "line 2: the point in '1.500' could mark thousands"),
+        ("carat,x,y,z,price\n1,2,3,4,5\n", {}, "'y' or 'price'"),
+        ("".join(f"{row},7,1\n" for row in range(1, 9)), {}, "could be an index"),
         ("".join(f"{row},7,1\n" for row in range(9)), {}, "could be an index"),
         ("class,y,a\n1,2,3\n", {}, "'class' or 'y'"),
         (CLEAN, {}, "line 2: the label 'yes' is not a number"),
@@ -132,11 +140,14 @@ def test_what_cannot_be_known_is_not_guessed(write, content, options, cause):
         ("0,1,2\n3,4,5\n", {"header": "yes"}, [[3, 4]], [5]),
         ("0,1,2\n3,4,5\n", {"header": "no"}, [[0, 1], [3, 4]], [2, 5]),
         ("0,1,2,price\n3,4,5,6\n", {}, [[3, 4, 5]], [6]),
+        ("1.500;2\n0.125;3\n", {}, [[1.5], [0.125]], [2, 3]),
+        ("x,y\n3,4\n", {}, [[3]], [4]),
+        ("y,x\n3,4\n", {}, [[4]], [3]),
         ("3,4,5\n", {"target": "1"}, [[4, 5]], [3]),
         ("a,Price,b\n3,4,5\n", {"target": "price"}, [[3, 5]], [4]),
     ],
 )
-def test_the_header_and_the_label_column_can_be_chosen(write, content, options, features, labels):
+def test_the_file_or_an_option_settles_a_doubt(write, content, options, features, labels):
     problem = load_problem("least-squares", {"data": write("a.csv", content), **options})
     assert (problem.features.tolist(), problem.labels.tolist()) == (features, labels)
 

@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+import unicodedata
 
 from psgd.problems.data.table import Label
 
@@ -24,7 +25,7 @@ def to_label(cell: str) -> Label:
 
 
 def to_name(cell: str) -> str:
-    return " ".join(cell.split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", cell).split()).casefold()
 
 
 def is_missing(value: Label) -> bool:

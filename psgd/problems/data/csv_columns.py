@@ -1,5 +1,6 @@
 """Which columns of a CSV file are features, and which is the label."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -27,13 +28,7 @@ def choose_columns(path: Path, sheet: Sheet, target: str | None) -> Columns:
     if target is not None:
         label = _find_target(path, names, sheet.width, target)
     else:
-        named = [place for place in places if names and names[place] in _LABEL_NAMES]
-        if names == ["x", "y", "z"]:  # coordinates
-            named = []
-        if names and len(named) > 1 and sheet.width - 1 not in named:
-            rivals = " or ".join(repr(names[place]) for place in named)
-            raise InputError(f"{path}: the label could be {rivals}; say which with --target")
-        label = named[-1] if named else sheet.width - 1
+        label = _default_label(path, names) if names else sheet.width - 1
     features = [place for place in places if place != label]
     if not features:
         raise InputError(f"{path} needs a column of features beside its labels")
@@ -80,6 +75,20 @@ def _places_by_name(names: list[str]) -> dict[str, list[int]]:
     for place, name in enumerate(names):
         places.setdefault(name, []).append(place)
     return places
+
+
+def _default_label(path: Path, names: list[str]) -> int:
+    last = len(names) - 1
+    candidates = [place for place, name in enumerate(names) if name in _LABEL_NAMES]
+    if ("x", "y") in itertools.pairwise(names):  # then y may be a coordinate
+        y = names.index("y")
+        candidates = [place for place in candidates if place != y] or sorted({y, last})
+    elif last in candidates:
+        return last
+    if len(candidates) > 1:
+        rivals = " or ".join(repr(names[place]) for place in candidates)
+        raise InputError(f"{path}: the label could be {rivals}; say which with --target")
+    return candidates[0] if candidates else last
 
 
 def _find_target(path: Path, names: list[str] | None, width: int, target: str) -> int:

@@ -33,7 +33,8 @@ class Sheet(NamedTuple):
 
 def find_sheet(path: Path, file: Iterable[str], has_header: bool | None) -> Sheet:
     """`has_header` overrules the guess. A row that could be broken data is kept, so that it is refused later."""
-    ahead, lines = itertools.tee(file)
+    # Files that were joined end to end keep their byte order marks.
+    ahead, lines = itertools.tee(line.removeprefix("\ufeff") for line in file)
     sample = list(itertools.islice(filter(_is_filled, ahead), _SAMPLE_LINES))
     delimiter = max(_DELIMITERS, key=lambda candidate: _numbers_found(sample, candidate))
     rows = _rows(path, lines, delimiter)
@@ -72,7 +73,10 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
             while cells and not cells[-1].strip(" \t\xa0\x1a"):
                 cells.pop()
             if cells:
-                yield Row(line, cells, fields)
+                row = Row(line, cells, fields)
+                if reader.line_num > line and _is_comment(row):  # the rows below would vanish with it
+                    raise line_error(path, line, "a quote is left open")
+                yield row
             line = reader.line_num + 1
     except csv.Error as error:
         raise line_error(path, line, f"{error}; is a quote left open?") from None
@@ -83,14 +87,17 @@ def _find_start(path: Path, rows: list[Row], width: int, has_header: bool | None
     for place, row in enumerate(rows):
         cells = _uncommented(row.cells)
         if len(cells) == width and not (_is_comment(row) and _has_number(cells)):
-            if has_header or (has_header is None and _is_header(path, row, rows[place + 1 :])):
+            if has_header is None and _is_header(path, row, rows[place + 1 :]):
+                return place + 1, row
+            # Numbers below a row that is one name short are data: R gives its row names no heading.
+            if has_header and not (place and len(rows[place - 1].cells) == width - 1 > 1 and _has_number(cells)):
                 return place + 1, row
             break
         if _has_number(cells) and not _is_comment(row) and not _is_note(cells, width):
             break
     # Names above the data that do not fit it: better refused than taken for a title.
     above = rows[place - 1]
-    if place and has_header is None and len(above.cells) > 1 and not _is_comment(above):
+    if place and has_header is not False and len(above.cells) > 1 and not _is_comment(above):
         return place, above
     return place, None
 

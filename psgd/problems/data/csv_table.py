@@ -14,13 +14,13 @@ from psgd.errors import InputError
 from psgd.problems.data.cells import is_missing, shown, to_label, to_number
 from psgd.problems.data.csv_columns import Columns, choose_columns, match_columns
 from psgd.problems.data.csv_rows import Row, Sheet, find_sheet
+from psgd.problems.data.decimal_marks import DecimalMarks
 from psgd.problems.data.files import line_error, opened_text
 from psgd.problems.data.table import Label, Table
 
 _CELLS_AT_ONCE = 50_000
 _ROWS_THAT_SHOW_AN_INDEX = 5
 _GROUPED = re.compile(r"\d[,.'\s]\d{3}(?!\d)")
-_THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2},\d{3}\s*")
 
 
 def read_csv(
@@ -32,16 +32,19 @@ def read_csv(
     with opened_text(path) as file:
         sheet = find_sheet(path, file, has_header)
         columns = match_columns(path, sheet, training) if training else choose_columns(path, sheet, target)
-        converter = _Converter(path, sheet, columns)
+        marks = DecimalMarks(path, sheet.delimiter)
+        converter = _Converter(path, sheet, columns, marks)
         while rows := list(itertools.islice(sheet.rows, 1 + _CELLS_AT_ONCE // sheet.width)):
             blocks.append(converter.features(rows))
             labels.extend(converter.labels(rows))
             lines.extend(row.line for row in rows)
     if not blocks:
         raise InputError(f"{path} holds no rows of numbers")
-    converter.check_decimal_marks()
-    advice = f" (the labels are in {columns.describe(columns.label)}; --target chooses another)"
-    table = Table(path, np.concatenate(blocks), labels, lines, advice)
+    marks.check()
+    advice = f"the labels are in {columns.describe(columns.label)}; --target chooses another"
+    if sheet.header is None and isinstance(labels[0], str) and labels.count(labels[0]) == 1:
+        advice += ", and --header yes takes the first row for names"
+    table = Table(path, np.concatenate(blocks), labels, lines, f" ({advice})")
     if sheet.header is None and training is None:
         _refuse_unnamed_index(table)
     if _may_lack_labels(sheet, target, training):
@@ -61,21 +64,20 @@ def _may_lack_labels(sheet: Sheet, target: str | None, training: Columns | None)
 
 def _refuse_unnamed_index(table: Table) -> None:
     height, width = table.features.shape
-    if width > 1 and height >= _ROWS_THAT_SHOW_AN_INDEX and np.array_equal(table.features[:, 0], range(height)):
+    first = table.features[:, 0]
+    if width > 1 and height >= _ROWS_THAT_SHOW_AN_INDEX and first[0] in (0, 1) and (np.diff(first) == 1).all():
         raise table.error(
             0,
-            "the first column counts 0, 1, 2, …, so it could be an index or a feature; "
+            "the first column counts the rows, so it could be an index or a feature; "
             "add a header, and name the column index to leave it out",
         )
 
 
 class _Converter:
-    """Turns rows of text into numbers, and keeps track of the decimal marks that they use."""
+    """Turns rows of text into numbers."""
 
-    def __init__(self, path: Path, sheet: Sheet, columns: Columns) -> None:
-        self._path, self._sheet, self._columns = path, sheet, columns
-        self._first_with: dict[str, tuple[int, str]] = {}  # by decimal mark, a line and its cell
-        self._comma_is_decimal = sheet.delimiter == ";"
+    def __init__(self, path: Path, sheet: Sheet, columns: Columns, marks: DecimalMarks) -> None:
+        self._path, self._sheet, self._columns, self._marks = path, sheet, columns, marks
 
     def features(self, rows: list[Row]) -> np.ndarray:
         for row in rows:
@@ -99,17 +101,6 @@ class _Converter:
                 raise line_error(self._path, row.line, "a quote is left open")
         return labels
 
-    def check_decimal_marks(self) -> None:
-        if "," in self._first_with and not self._comma_is_decimal:
-            line, cell = self._first_with[","]
-            fault = f"the comma in {shown(cell)} could mark thousands or decimals"
-        elif len(self._first_with) > 1:
-            (other_line, other), (line, cell) = sorted(self._first_with.values())
-            fault = f"{shown(cell)} has another decimal mark than {shown(other)} on line {other_line}"
-        else:
-            return
-        raise line_error(self._path, line, f"{fault}; save numbers with decimal points and no grouping")
-
     def _plain_numbers(self, rows: list[Row], places: list[int]) -> np.ndarray | None:
         """The fast path, for cells that are all finite numbers with decimal points."""
         cells = [row.cells[place] for row in rows for place in places]
@@ -118,8 +109,7 @@ class _Converter:
             values = np.array(cells, np.float64)
             if np.isfinite(values).all() and "_" not in text:  # Python reads 2024_01 as a number
                 if "." in text:
-                    first = next(count for count, cell in enumerate(cells) if "." in cell)
-                    self._note_mark(rows[first // len(places)].line, cells[first])
+                    self._marks.note(".", ((row.line, row.cells[place]) for row in rows for place in places))
                 return values.reshape(len(rows), len(places))
         return None
 
@@ -143,11 +133,7 @@ class _Converter:
         return f"; {columns}" if self._sheet.header else f"; give --header yes for a row of names, or {columns}"
 
     def _note_mark(self, line: int, cell: str) -> None:
-        if "." in cell:
-            self._first_with.setdefault(".", (line, cell))
-        elif "," in cell:
-            self._first_with.setdefault(",", (line, cell))
-            self._comma_is_decimal = self._comma_is_decimal or not _THOUSANDS.fullmatch(cell)
+        self._marks.note("," if "," in cell else ".", [(line, cell)])
 
     def _ragged(self, row: Row) -> InputError:
         if len(row.cells) < self._sheet.width <= row.fields:
