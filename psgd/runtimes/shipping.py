@@ -4,8 +4,10 @@ import os
 import pickle
 import site
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +18,9 @@ from psgd.problems.loading import is_torch_problem
 from psgd.runtimes import parcel
 
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
-_PSGD = os.path.dirname(os.path.dirname(__file__))
+_PSGD = Path(__file__).parents[1]
+# Not all of sys.prefix, which may be /usr, or a project that is its own virtual environment.
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PSGD)
 
 
 def ship(problem: Any, name: str | None, given: Mapping[str, Any]) -> int:
@@ -55,16 +59,18 @@ def own_modules_by_value() -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+def is_installed(file: str | Path) -> bool:
+    """Whether the file is part of Python, a library or psgd, and so not the user's own code."""
+    return any(Path(file).is_relative_to(folder) for folder in _LIBRARIES if folder)
+
+
 def _own_modules() -> Iterator[ModuleType]:
     """Those that were imported from the script's folder, the problem file's, or the current one."""
     homes = {os.path.abspath(folder) for folder in (sys.path[0], os.getcwd())}
-    installed = tuple(
-        os.path.join(folder, "") for folder in (sys.prefix, sys.base_prefix, site.USER_SITE or _PSGD, _PSGD)
-    )
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if not (isinstance(module, ModuleType) and isinstance(file, str)) or module.__name__ != name:
             continue
         tops = tuple(os.path.join(home, name.partition(".")[0]) for home in homes)
-        if file.endswith(".py") and file.startswith(tops) and not file.startswith(installed):
+        if file.endswith(".py") and file.startswith(tops) and not is_installed(file):
             yield module

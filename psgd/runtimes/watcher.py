@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from psgd.console import say
+from psgd.console import is_watched, say
 from psgd.core.coordinator import INTERRUPTED, STOPPED
 
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -120,9 +120,8 @@ class Console(Watcher):
         )  # fmt: skip
 
     def _is_watched(self) -> bool:
-        """Whether a person sees the output, and not a log file."""
         if not self._under_launcher:
-            return sys.stderr.isatty() or "ipykernel" in sys.modules
+            return is_watched()
         import psutil
 
         # A rank's own streams say nothing: they are pipes under MPICH and terminals under Open MPI.

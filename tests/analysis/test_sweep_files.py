@@ -1,5 +1,6 @@
 """Reading a sweep file into cells. Nothing here trains."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import psgd
 from psgd.analysis.sweeps.cells import make_cells
 from psgd.analysis.sweeps.design import read_design
 from psgd.cli import main
+from psgd.runtimes.shipping import is_installed
 from tests.support import ROOT, Line
 
 HEAD = 'problem = "quadratic"\nsimulate = true\n'
@@ -137,6 +139,11 @@ def test_a_module_counts_by_its_source_too():
     before = digest_of("own_models:make")
     written("# two", "own_models.py")
     assert digest_of("own_models:make") != before
+
+
+def test_code_beside_a_library_is_still_the_users_own():
+    assert all(is_installed(module.__file__) for module in (psgd, pytest, sys.modules["pathlib"]))
+    assert not is_installed(ROOT / "psgd_trials/model.py") and not is_installed(f"{sys.prefix}/src/app/model.py")
 
 
 def test_an_object_counts_by_its_data_and_its_code():

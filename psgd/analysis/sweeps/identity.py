@@ -21,10 +21,9 @@ from psgd.core.fingerprint import digest
 from psgd.errors import InputError
 from psgd.problems.loading import source_file
 from psgd.runs.files import reading
-from psgd.runtimes.shipping import UNPICKLABLE
+from psgd.runtimes.shipping import UNPICKLABLE, is_installed
 
 _WITHOUT_EFFECT = ("quiet", "restarts", "checkpoint_every")
-_INSTALLED = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]))
 
 
 class Identifier:
@@ -110,7 +109,7 @@ def _source_digests(path: Path) -> list[str]:
         file = waiting.pop()
         if file not in found:
             found[file] = _file_digest(file)
-            if not str(file).startswith(_INSTALLED):
+            if not is_installed(file):
                 waiting += _imported_by(file, {root, path.parent})
     return list(found.values())
 
@@ -158,7 +157,7 @@ class _Describer(cloudpickle.Pickler):
             return tuple, ((part.co_code, part.co_consts, part.co_names),)
         if isinstance(part, type | types.FunctionType):
             home = getattr(sys.modules.get(part.__module__), "__file__", None)
-            if home and part.__module__ != "__main__" and not home.startswith(_INSTALLED) and home.endswith(".py"):
+            if home and part.__module__ != "__main__" and not is_installed(home) and home.endswith(".py"):
                 self.sources.add(Path(home))
             if isinstance(part, type) and (part.__module__ == "__main__" or "<locals>" in part.__qualname__):
                 skipped = ("__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl")

@@ -1,7 +1,6 @@
 """`psgd.sweep`: run the cells that have no result yet, and keep results.csv up to date."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +15,7 @@ from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.pool import run_in_parallel
 from psgd.analysis.sweeps.results import SETTLED, CellResult, Sweep, columns_of
 from psgd.analysis.targets import Target
+from psgd.console import is_watched
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
 from psgd.runs.writer import mark_ended
@@ -102,11 +102,10 @@ class _Book:
         from tqdm import tqdm
 
         self.save()
-        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         settled = sum(result.status in SETTLED for result in self.results)
         self._bar = tqdm(
             total=len(self._cells), initial=settled, unit=" cells", disable=quiet, miniters=1,
-            mininterval=0.1 if watched else _SECONDS_BETWEEN_LOG_LINES,
+            mininterval=0.1 if is_watched() else _SECONDS_BETWEEN_LOG_LINES,
         )  # fmt: skip
         try:
             yield
