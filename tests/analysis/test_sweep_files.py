@@ -1,5 +1,7 @@
 """Reading a sweep file into cells. Nothing here trains."""
 
+import importlib
+import pickle
 import sys
 from pathlib import Path
 
@@ -8,7 +10,9 @@ import pytest
 import psgd
 from psgd.analysis.sweeps.cells import make_cells
 from psgd.analysis.sweeps.design import read_design
+from psgd.analysis.sweeps.objects import as_shipped
 from psgd.cli import main
+from psgd.runtimes import parcel
 from psgd.runtimes.shipping import is_installed
 from tests.support import ROOT, Line
 
@@ -156,6 +160,40 @@ def test_an_object_counts_by_its_data_and_its_code():
     assert digest == digest_of(problem("{}")())
     assert digest != digest_of(problem("{}")(seed=1))
     assert digest != digest_of(problem("{'a': 1}")())
+
+
+@pytest.fixture
+def own_module(monkeypatch):
+    def imported(text):
+        written(text, "own_problem.py")
+        monkeypatch.syspath_prepend(Path.cwd())
+        return importlib.import_module("own_problem")
+
+    yield imported
+    del sys.modules["own_problem"]
+
+
+def test_an_object_counts_by_what_a_script_has_set_in_its_module(own_module):
+    module = own_module("SCALE = 1\nclass Mine:\n def scale(self): return SCALE")
+    before = digest_of(module.Mine())
+    assert digest_of(module.Mine()) == before
+    module.SCALE = 2
+    assert digest_of(module.Mine()) != before
+
+
+def test_an_object_goes_by_its_name_if_its_module_cannot_be_copied(own_module):
+    module = own_module("import threading\nLOCK = threading.Lock()\ndef make(): return LOCK")
+    (cell,) = cells_of(module.make)
+    assert pickle.loads(as_shipped(parcel.dumps, cell)).problem is module.make
+
+
+def test_the_order_within_a_set_does_not_count():
+    names = [f"name{number}" for number in range(99)]
+    one, other = Line(), Line()
+    one.names, other.names = set(names), set(names) | set(map(str, range(999)))
+    for number in range(999):
+        other.names.remove(str(number))
+    assert list(one.names) != list(other.names) and digest_of(one) == digest_of(other)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "launch/sweeps").glob("*")), ids=lambda path: path.name)

@@ -1,4 +1,5 @@
 import csv
+import importlib
 import signal
 import sys
 from pathlib import Path
@@ -100,6 +101,28 @@ def test_an_ended_sweep_keeps_its_results_leaves_no_process_and_goes_on(number):
         assert [row["status"] for row in rows_of("out")] == ["finished", "interrupted"]
     Path("mended").touch()
     assert psgd.sweep("s.toml", "out", quiet=True).results.updates.tolist() == [2000, 2000]
+
+
+def test_a_cell_runs_the_code_that_is_on_disk_and_not_a_notebooks_older_import(monkeypatch):
+    Path("start.py").write_text("FIRST = 1")
+    Path("far.py").write_text("import start\n" + MOODY.replace("np.ones(2)", "np.ones(2) * start.FIRST"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    older = importlib.import_module("start")
+    Path("start.py").write_text("FIRST = 20")
+    (run,) = psgd.sweep("far.py:Moody", "out", algorithm="smg", epochs=1, quiet=True).runs
+    assert run.initial_weights["x"].tolist() == [20, 20]
+    assert sys.modules.pop("start") is older
+
+
+def test_no_cell_runs_code_that_was_edited_during_the_sweep():
+    Path("moody.py").write_text(MOODY)
+
+    def edit(row):
+        Path("moody.py").write_text(MOODY + "# edited")
+
+    sweep = psgd.sweep("moody.py:Moody", "out", algorithm="smg", callback=edit, grid={"seed": [0, 1]}, quiet=True)
+    assert sweep.results.status.tolist() == ["finished", "failed"]
+    assert "moody.py was changed during the sweep" in sweep.results.reason[1]
 
 
 def test_a_plain_script_sweeps_its_own_class_and_skips_it_the_second_time():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from psgd.analysis.sweeps.cells import Cell
+from psgd.analysis.sweeps.sources import check_unchanged
 from psgd.config import PROBLEM_OPTIONS
 from psgd.errors import Diverged, InputError, PsgdError
 from psgd.problems import BUILT_IN
@@ -60,6 +61,7 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
         shutil.rmtree(folder)  # the sweep's own unfinished cell, which can only start again
     place = {"out": folder, "resume": folder.exists()}
     try:
+        check_unchanged(cell.sources)
         problem, options = _own_copy(cell)
         with contextlib.suppress(Diverged):
             train_as(cell.problem if isinstance(cell.problem, str) else None, problem, defaults | options | place)

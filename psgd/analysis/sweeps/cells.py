@@ -25,6 +25,7 @@ class Cell:
     options: dict[str, Any]
     given: dict[str, Any]  # the problem and the options as JSON, for tables and labels
     digest: str = ""
+    sources: dict[Path, str] = dataclasses.field(default_factory=dict)
     label: str = ""
     folder: str = ""
 
@@ -57,6 +58,7 @@ def make_cells(design: Design, out: Path) -> list[Cell]:
         with cell.named_in_errors():
             resolve(cell.options)
             cell.digest = identifier.digest(cell.problem, cell.options)
+            cell.sources = identifier.sources(cell.problem, cell.options)
         stem = re.sub(r"[^A-Za-z0-9_.=]+", "-", cell.label)[:_LONGEST_STEM].strip("-.=") or "cell"
         cell.folder = f"{stem}-{cell.digest}"
     return cells

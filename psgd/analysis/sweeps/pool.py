@@ -14,8 +14,8 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from psgd.analysis.sweeps.cell_runs import run_cell
 from psgd.analysis.sweeps.cells import Cell
+from psgd.analysis.sweeps.objects import as_shipped
 from psgd.runtimes import parcel
-from psgd.runtimes.shipping import own_modules_by_value
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL = 0.2  # seconds
@@ -32,8 +32,7 @@ def run_in_parallel(
     def start_next(slot: int) -> None:
         if waiting:
             cell = waiting.popleft()
-            with own_modules_by_value():
-                packed = parcel.dumps(cell)
+            packed = as_shipped(parcel.dumps, cell)
             running[executors[slot].submit(_run_packed, packed, folder_of(cell))] = cell, slot
 
     try:

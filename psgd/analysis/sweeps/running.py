@@ -14,6 +14,7 @@ from psgd.analysis.sweeps.design import read_design
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.pool import run_in_parallel
 from psgd.analysis.sweeps.results import SETTLED, CellResult, Sweep, columns_of
+from psgd.analysis.sweeps.sources import imported_afresh
 from psgd.analysis.targets import Target
 from psgd.console import is_watched
 from psgd.core.coordinator import FAILED, INTERRUPTED
@@ -44,11 +45,13 @@ def sweep(
     folder = SweepFolder(read.checked("--out", read.path, out))
     folder.check_usable()
     design = read_design(source, settings)
-    book = _Book(folder, make_cells(design, folder.path), design.target)
+    cells = make_cells(design, folder.path)
+    book = _Book(folder, cells, design.target)
     try:
-        check_cells(book.unsettled())
-        with folder.claimed(), book.kept(quiet):
-            _run(book, processes)
+        with imported_afresh({file for cell in cells for file in cell.sources}):
+            check_cells(book.unsettled())
+            with folder.claimed(), book.kept(quiet):
+                _run(book, processes)
     finally:
         forget_data()
     return Sweep(folder, book.results, design.target)
