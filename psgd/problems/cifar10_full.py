@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from psgd.problems.data.cifar import read_cifar_folder
+from psgd.problems.data.cifar import read_cifar
 from psgd.problems.data.download import CIFAR10, data_folder
 from psgd.problems.image_classifier import image_classifier
 from psgd.pytorch.problem import TorchProblem
@@ -50,6 +50,6 @@ def cifar10_full_model() -> nn.Sequential:
 
 
 def cifar10_full(data: str | None = None) -> TorchProblem:
-    train, test = read_cifar_folder(data_folder(data, CIFAR10))
+    train, test = read_cifar(data_folder(data, CIFAR10))
     defaults = {"batch_size": 100, "lr": 0.001, "epochs": 20}
     return image_classifier(cifar10_full_model(), train, test, mean=train.pixels.mean(0), defaults=defaults)

@@ -6,7 +6,7 @@ import torch
 
 from psgd.errors import InputError
 from psgd.problems.cifar10_full import cifar10_full
-from psgd.problems.data.cifar import read_cifar_folder
+from psgd.problems.data.cifar import read_cifar
 from psgd.problems.data.idx import read_idx_folder
 from psgd.problems.lenet import lenet
 from psgd.problems.lenet_300_100 import lenet_300_100
@@ -66,7 +66,11 @@ def test_mismatched_idx_files_are_named(idx_folder, idx_bytes, name, array, caus
 def test_what_is_missing_is_named(idx_folder):
     folder = idx_folder()
     (folder / LABELS).unlink()
-    for path, cause in [(folder, LABELS), (folder / "absent", "no folder"), (folder / IMAGES, "not a folder")]:
+    for path, cause in [
+        (folder, f"{LABELS}.*MNIST/raw"),
+        (folder / "absent", "no folder"),
+        (folder / IMAGES, "not a folder"),
+    ]:
         with pytest.raises(InputError, match=cause):
             read_idx_folder(path)
 
@@ -88,7 +92,7 @@ def archived(folder):
     return path
 
 
-@pytest.mark.parametrize("place", [lambda it: it, lambda it: it.parent, lambda it: archived(it).parent])
+@pytest.mark.parametrize("place", [lambda it: it, lambda it: it.parent, archived, lambda it: archived(it).parent])
 def test_cifar_is_raw_values_minus_the_training_mean(cifar_folder, place):
     problem = cifar10_full(str(place(cifar_folder)))
     images, labels = problem.train_data.tensors
@@ -104,7 +108,7 @@ def test_cifar_is_raw_values_minus_the_training_mean(cifar_folder, place):
 def test_a_damaged_cifar_file_is_named(cifar_folder, content, cause):
     (cifar_folder / "data_batch_4.bin").write_bytes(content)
     with pytest.raises(InputError, match=rf"data_batch_4\.bin.*{cause}"):
-        read_cifar_folder(cifar_folder)
+        read_cifar(cifar_folder)
 
 
 def test_an_incomplete_cifar_is_refused(cifar_folder):
@@ -112,10 +116,10 @@ def test_an_incomplete_cifar_is_refused(cifar_folder):
     archive = archived(cifar_folder)
     for folder in (cifar_folder, archive.parent):
         with pytest.raises(InputError, match=r"no .*test_batch\.bin"):
-            read_cifar_folder(folder)
+            read_cifar(folder)
     archive.write_bytes(archive.read_bytes()[:200])
     with pytest.raises(InputError, match=r"tar\.gz is truncated"):
-        read_cifar_folder(archive.parent)
+        read_cifar(archive.parent)
     archive.unlink()
     with pytest.raises(InputError, match="binary version"):
-        read_cifar_folder(archive.parent)
+        read_cifar(archive.parent)

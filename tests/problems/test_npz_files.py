@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -23,6 +25,7 @@ def save(tmp_path):
         {"X": FEATURES, "y": LABELS},
         {"arr_0": np.asfortranarray(FEATURES, np.float32), "arr_1": LABELS[:, None] > 0},
         {"data": FEATURES, "target": np.array(["yes", "no", "yes"]), "notes": np.zeros(1)},
+        {"features": FEATURES, "label": LABELS},
         {"x": FEATURES, "Y": np.array([b"yes", b"no", b"yes"])},
     ],
 )
@@ -51,6 +54,13 @@ def test_unusable_arrays_are_refused(save, arrays, cause):
 def test_another_format_under_the_name_is_refused(write):
     with pytest.raises(InputError, match=r"not an \.npz archive"):
         logistic(write("a.npz", "1,2,3\n"))
+
+
+def test_a_compression_that_python_lacks_is_refused(save, write):
+    content = bytearray(Path(save({"X": FEATURES, "y": LABELS})).read_bytes())
+    content[content.index(b"PK\1\2") + 10] = 9  # Deflate64, which Windows uses for large files
+    with pytest.raises(InputError, match=r"a\.npz.*compression method"):
+        logistic(write("a.npz", content))
 
 
 def test_a_test_file_of_another_format_must_fit(save, write):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from psgd.errors import InputError
-from psgd.problems.data.files import check_folder, opened
+from psgd.problems.data.files import check_folder, format_suffix, opened
 from psgd.problems.data.images import Images, check_labels
 
 ARCHIVE = "cifar-10-binary.tar.gz"
@@ -14,23 +14,26 @@ _FOLDER = "cifar-10-batches-bin"
 _NAMES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
 _SHAPE = (3, 32, 32)
 _RECORD = 1 + 3 * 32 * 32
+_WHICH_VERSION = "psgd reads CIFAR-10's binary version, not the one for Python"
 
 
-def read_cifar_folder(folder: Path) -> tuple[Images, Images]:
-    """The training and test images, from the files' folder, the one above it, or one with their archive."""
-    check_folder(folder, "CIFAR-10's binary files")
-    if (folder / _FOLDER).is_dir():
-        *train, test = _read_files(folder / _FOLDER)
-    elif (folder / _NAMES[0]).exists():
-        *train, test = _read_files(folder)
-    elif (folder / ARCHIVE).exists():
-        *train, test = _read_archive(folder / ARCHIVE)
-    else:
-        raise InputError(
-            f"{folder} holds no {_NAMES[0]}, {_FOLDER} or {ARCHIVE}; psgd reads CIFAR-10's binary version, "
-            "not the one for Python"
-        )
+def read_cifar(path: Path) -> tuple[Images, Images]:
+    """The training and test images, from the files' folder, their archive, or the folder above either."""
+    *train, test = _read_parts(path)
     return Images(*map(np.concatenate, zip(*train, strict=True))), test
+
+
+def _read_parts(path: Path) -> list[Images]:
+    if path.is_file() and format_suffix(path) == ".tar":
+        return _read_archive(path)
+    check_folder(path, "CIFAR-10's binary files")
+    if (path / _FOLDER).is_dir():
+        return _read_files(path / _FOLDER)
+    if (path / _NAMES[0]).exists():
+        return _read_files(path)
+    if (path / ARCHIVE).exists():
+        return _read_archive(path / ARCHIVE)
+    raise InputError(f"{path} holds no {_NAMES[0]}, {_FOLDER} or {ARCHIVE}; {_WHICH_VERSION}")
 
 
 def _read_files(folder: Path) -> list[Images]:
@@ -52,7 +55,7 @@ def _read_archive(path: Path) -> list[Images]:
     except tarfile.TarError as error:
         raise InputError(f"{path} cannot be read: {error}") from None
     if missing := [name for name in _NAMES if name not in parts]:
-        raise InputError(f"{path} holds no {missing[0]}")
+        raise InputError(f"{path} holds no {missing[0]}; {_WHICH_VERSION}")
     return [parts[name] for name in _NAMES]
 
 

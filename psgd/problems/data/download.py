@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from psgd.errors import InputError
+from psgd.problems.data.cifar import ARCHIVE
 
 
 class Source(NamedTuple):
@@ -35,7 +36,7 @@ FASHION_MNIST = Source(
 CIFAR10 = Source(
     "cifar10",
     "https://www.cs.toronto.edu/~kriz/",
-    {"cifar-10-binary.tar.gz": "md5:c32a1d4ab5d03f1284b67883e8d87530"},
+    {ARCHIVE: "md5:c32a1d4ab5d03f1284b67883e8d87530"},
 )
 
 

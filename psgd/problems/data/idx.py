@@ -36,7 +36,7 @@ def _find(folder: Path, stem: str, axes: int) -> Path:
     for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise InputError(f"there is no file {folder / names[0]}, plain or gzipped")
+    raise InputError(f"there is no file {folder / names[0]}, plain or gzipped; torchvision keeps it in MNIST/raw")
 
 
 def _read_array(path: Path, axes: int) -> np.ndarray:

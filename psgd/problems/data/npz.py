@@ -12,7 +12,7 @@ from psgd.problems.data.files import opened
 from psgd.problems.data.table import Label, Table
 
 _FEATURE_NAMES = ("X", "features", "data", "A", "arr_0")
-_LABEL_NAMES = ("y", "labels", "target", "b", "arr_1")
+_LABEL_NAMES = ("y", "label", "labels", "target", "b", "arr_1")
 
 
 def read_npz(path: Path) -> Table:
@@ -39,7 +39,7 @@ def _load(path: Path) -> tuple[np.ndarray, np.ndarray]:
                 return np.asarray(archive[names[0]]), np.asarray(archive[names[1]])
         except InputError:
             raise
-        except (ValueError, zipfile.BadZipFile) as error:
+        except (ValueError, zipfile.BadZipFile, RuntimeError) as error:  # the last for a password or a method
             raise InputError(f"{path} is not an .npz archive of plain arrays: {error}") from None
 
 
