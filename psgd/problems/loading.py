@@ -1,14 +1,11 @@
 """From a name on the command line to the object that it stands for."""
 
 import importlib
-import importlib.abc
-import importlib.machinery
 import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,9 +14,9 @@ import cloudpickle
 
 from psgd.config import PROBLEM_OPTIONS, flag_name
 from psgd.core.problem import Problem
-from psgd.core.randomness import seed_global_generators
 from psgd.errors import InputError, unknown
 from psgd.problems import BUILT_IN
+from psgd.problems.seeding import seeded
 
 
 def absolute(name: str) -> str:
@@ -56,7 +53,7 @@ def load_problem(problem: Any, given: Mapping[str, Any]) -> Any:
             raise InputError(f"name the problem within the file, as in {problem}:problem")
         if isinstance(problem, str) and ":" not in problem and problem not in BUILT_IN:
             raise unknown("problem", problem, BUILT_IN)
-        with _seeded(given.get("seed", 0)):
+        with seeded(given.get("seed", 0)):
             problem = find(BUILT_IN.get(problem, problem)) if isinstance(problem, str) else problem
             if inspect.isroutine(problem) or inspect.isclass(problem) or hasattr(problem, "func"):
                 problem, settings = _call(label, problem, settings), {}
@@ -116,36 +113,3 @@ def _run_file(path: Path) -> ModuleType:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     cloudpickle.register_pickle_by_value(module)  # so that the ranks need not run the file again
     return module
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """A file that seeds nothing still builds the same model and split on each rank, and in a replay."""
-    seed_global_generators(seed % 2**32)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(seed)
-    finder = _TorchSeeder(seed)
-    sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-
-
-class _TorchSeeder(importlib.abc.MetaPathFinder):
-    """Seeds torch as it is first imported. Importing it beforehand would cost NumPy problems a second."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
-        if spec is not None and spec.loader is not None:
-            run = spec.loader.exec_module
-
-            def run_and_seed(module: ModuleType) -> None:
-                run(module)
-                module.default_generator.manual_seed(self._seed)
-
-            spec.loader.exec_module = run_and_seed  # type: ignore[method-assign]
-        return spec
