@@ -43,8 +43,7 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     """`name` is what a replay will rebuild the problem from. A sweep passes one that it has built already."""
     under_launcher = launched_size() > 1
     console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
-    weights = None
-    if is_torch_problem(problem) and options.get("seed") is None and not options.get("resume"):
+    if is_torch_problem(problem) and options.get("seed") is None and not _resumes_a_run(options):
         from psgd.pytorch.continuation import next_seed
 
         options = {**options, "seed": next_seed(problem.model)}
@@ -53,39 +52,51 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
 
         session = Session(console)
         outcome = session.run(problem, options, name, return_weights=name is None)
-        plan, weights = getattr(session, "plan", None), session.weights
+        plan, weights = getattr(session, "plan", None), session.weights  # a refused run may have no plan
     else:
-        plan, outcome = _train_here(problem, options, name, console)
-        if name is None and is_torch_problem(plan.problem):
-            weights = weights_to_keep(outcome)
+        plan, outcome, weights = _train_here(problem, options, name, console)
     if plan and weights:
         _hand_back(plan, weights, outcome)
     return _conclude(outcome, weights, options.get("quiet") is True, under_launcher)
 
 
-def _train_here(problem: Any, options: Mapping[str, Any], name: str | None, console: Console) -> tuple[Plan, Outcome]:
+def _resumes_a_run(options: Mapping[str, Any]) -> bool:
+    """The options are not yet checked. Under a launcher, only rank 0's answer counts."""
+    out = options.get("out")
+    return bool(options.get("resume")) and isinstance(out, str | os.PathLike) and RunFolder(out).holds_run
+
+
+def _train_here(
+    problem: Any, options: Mapping[str, Any], name: str | None, console: Console
+) -> tuple[Plan, Outcome, Weights | None]:
+    """The weights are those that the user's model is to hold, if there is one."""
     given = resuming.with_saved_options(config.check(options))
     resolve(given)  # conflicts are refused before the data is read
     problem = load_problem(problem, given)
+    resolved = resolve(given, getattr(problem, "defaults", None))
+    earlier, before = resuming.earlier_run(resolved), None
+    users_model = name is None and is_torch_problem(problem)
     with ExitStack() as cleanup:
-        if not resolve(given, getattr(problem, "defaults", None)).in_process:
+        if not (resolved.in_process or (earlier and resuming.adds_nothing(earlier, resolved))):
             # Packed first: checking the problem fetches samples, on which a data set may open its files.
             parcel = ship(problem, name, given | {"callback": None})
             cleanup.callback(os.close, parcel)
         plan = make_plan(problem, name, given)
-        if plan.options.resume or plan.options.in_process:
-            description = describe(plan)  # reads all the data, so only where this process needs it
-            if finished := resuming.take_up(plan, description):
-                return plan, finished
-            if plan.options.in_process:
-                return plan, simulate(plan, description, console)
-        return plan, launch(plan, parcel, console)
+        if earlier and users_model:
+            before = plan.objective.copy_of_weights()
+            cleanup.callback(plan.objective.load, before)
+        # It reads all the data, so it is made only where this process needs it.
+        description = describe(plan) if earlier or resolved.in_process else {}
+        outcome = resuming.take_up(earlier, plan, description, console) if earlier else None
+        if outcome is None:
+            outcome = simulate(plan, description, console) if resolved.in_process else launch(plan, parcel, console)
+    return plan, outcome, weights_to_keep(outcome, before) if users_model else None
 
 
 def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:
     """The user's model, and an optimizer that they built, end as a plain loop would leave them."""
     plan.objective.load(weights)
-    if is_torch_problem(plan.problem) and outcome.status not in (DIVERGED, FAILED, REFUSED):
+    if is_torch_problem(plan.problem) and not outcome.is_bad:
         from psgd.pytorch.continuation import remember
 
         remember(plan.problem.model, plan.options.seed)
@@ -99,7 +110,7 @@ def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_laun
     run = None
     if outcome.path and outcome.config and outcome.summary:
         run = Run(RunFolder(outcome.path), outcome.config, outcome.summary, is_main=launched_rank() == 0)
-        if weights and not run.is_main and outcome.status not in (DIVERGED, FAILED, REFUSED):
+        if weights and not run.is_main and not outcome.is_bad:
             run.weights = weights  # this rank may not see the folder
         if run.is_main and not quiet and run.is_whole:
             say(summary_text(run), sys.stdout)

@@ -23,6 +23,9 @@ class Objective(ABC):
     def weights(self) -> Weights:
         """The problem's own weights, as a run folder saves them. They may be views."""
 
+    def copy_of_weights(self) -> Weights:
+        return {name: array.copy() for name, array in self.weights().items()}
+
     @abstractmethod
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
         """Replace the problem's own weights."""

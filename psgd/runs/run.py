@@ -11,7 +11,7 @@ import numpy as np
 
 from psgd.core.fingerprint import differences
 from psgd.errors import InputError
-from psgd.runs.files import read_json, read_weights, reading
+from psgd.runs.files import read_json, read_tree, read_weights, reading
 from psgd.runs.folder import RunFolder
 from psgd.runs.ledger import read_ledger
 
@@ -69,6 +69,10 @@ class Run:
         if changed := differences(*shapes):
             raise InputError(f"{path} does not fit the model, first at {changed[0]}")
         return saved
+
+    def last_state(self) -> dict[str, Any] | None:
+        """What the run's checkpoint holds, if it has one. It may be older than the run's end."""
+        return read_tree(self.folder.checkpoint)["state"] if self.folder.checkpoint.exists() else None
 
     def job_seconds(self) -> list[list[float]]:
         """How long each applied job took, for each worker that had one."""

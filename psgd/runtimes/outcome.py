@@ -21,6 +21,11 @@ class Outcome(NamedTuple):
     summary: dict[str, Any] | None = None
     optimizer_state: Any = None  # for an optimizer that the user built
 
+    @property
+    def is_bad(self) -> bool:
+        """Whether the run left no weights that are worth having."""
+        return self.status in (DIVERGED, FAILED, REFUSED)
+
 
 def failure(error: BaseException, rank: int) -> Outcome:
     if isinstance(error, InputError):
@@ -33,10 +38,11 @@ def failure(error: BaseException, rank: int) -> Outcome:
     )
 
 
-def weights_to_keep(outcome: Outcome) -> Weights | None:
-    """What the user's model should hold afterwards. After a bad run that is the weights that it began with."""
+def weights_to_keep(outcome: Outcome, before_resume: Weights | None) -> Weights | None:
+    """What the user's model should hold afterwards. After a bad run that is what it held before."""
     if outcome.path is None:
-        return None
+        return before_resume
     folder = RunFolder(outcome.path)
-    ended_badly = outcome.summary is None or outcome.summary["status"] in (DIVERGED, FAILED)
-    return read_weights(folder.initial if ended_badly else folder.model)
+    if outcome.summary is None or outcome.summary["status"] in (DIVERGED, FAILED):
+        return before_resume or read_weights(folder.initial)
+    return read_weights(folder.model)

@@ -80,6 +80,16 @@ class Plan:
         self.rule = _rule_for(options)
         self.lr, self.stepper = self._choose_stepper()
 
+    @property
+    def logs_optimizer(self) -> bool:
+        """A named optimizer without a scheduler needs no log, since the options alone rebuild it."""
+        return not isinstance(self.options.optimizer, str) or self.options.lr_scheduler is not None
+
+    @property
+    def has_built_optimizer(self) -> bool:
+        """Such a one gets the server's state at the end."""
+        return hasattr(self.options.optimizer, "param_groups")
+
     def initial_vector(self, raw: Any = None) -> Vector:
         x = Vector(self.layout, raw)
         self.objective.pack(x)

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from psgd.config import is_object
-from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, INTERRUPTED, STOPPED, Coordinator, Workers
+from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED, STOPPED, Coordinator, Workers
 from psgd.core.limits import Interval
 from psgd.parsing import parse_span
 from psgd.runs import files
@@ -19,7 +18,7 @@ from psgd.runs.writer import RunWriter
 from psgd.runtimes import provenance
 from psgd.runtimes.outcome import REFUSED, Outcome, failure
 from psgd.runtimes.plan import Plan
-from psgd.runtimes.resuming import check_same_optimizer
+from psgd.runtimes.resuming import restore
 from psgd.runtimes.watcher import Progress, Watcher
 
 TICK = 0.05  # seconds; Open MPI kills a rank a quarter of a second after Ctrl-C
@@ -47,8 +46,7 @@ class Recorder:
         span = parse_span(options.checkpoint_every)
         self._checkpoints = Interval(span, plan.budget.jobs_per_epoch)
         self._by_wall_clock = span.unit == "seconds"
-        # A named optimizer without a scheduler can be rebuilt from the options alone.
-        self._logs_optimizer = is_object(config["options"]["optimizer"]) or options.lr_scheduler is not None
+        self._logged: Any = plan.stepper if plan.logs_optimizer else None  # a `TorchOptimizer`
         assert options.out is not None
         self._writer = RunWriter(RunFolder(options.out), options.resume)
         try:
@@ -107,13 +105,10 @@ class Recorder:
     def _open(self, config: dict[str, Any]) -> None:
         plan, writer, server = self._plan, self._writer, self._server
         if writer.saved:
-            if self._logs_optimizer:
-                described = server.stepper.log[0]  # type: ignore[attr-defined]
-                check_same_optimizer(writer.folder, described, plan.options.lr_scheduler is not None)
-            self._coordinator.load_state(writer.saved)
+            restore(plan, self._coordinator, writer.folder, writer.saved)
             writer.saved = None
         writer.begin(config, server.version, plan.objective.weights(), plan.options.algorithm == "incon")
-        if self._logs_optimizer and not server.version and server.stepper.optimizer.state:  # type: ignore[attr-defined]
+        if self._logged and not server.version and self._logged.optimizer.state:
             files.write_tree(writer.folder.initial_optimizer, server.stepper.save_state())
         self._checkpoints.due(server.version, server.applied, 0)
         self._coordinator.notify_after_update = self._checkpointing and not self._by_wall_clock
@@ -131,8 +126,8 @@ class Recorder:
 
     def _flush(self) -> None:
         self._writer.ledger.flush()
-        if self._logs_optimizer:
-            self._writer.log_optimizer(self._server.stepper.log)  # type: ignore[attr-defined]
+        if self._logged:
+            self._writer.log_optimizer(self._logged.log)
 
     def _report_progress(self) -> None:
         ledger = self._writer.ledger
@@ -171,6 +166,5 @@ class Recorder:
             summary = writer.summarise(status, outcome.reason, progress, coordinator.waited)
         except OSError as error:
             return outcome if status == FAILED else failure(error, 0)
-        hand_back = self._logs_optimizer and hasattr(self._plan.options.optimizer, "param_groups")
-        state = server.stepper.save_state() if hand_back and status in (FINISHED, STOPPED, INTERRUPTED) else None
+        state = server.stepper.save_state() if self._plan.has_built_optimizer and not outcome.is_bad else None
         return Outcome(outcome.status, outcome.reason, str(writer.folder.path), writer.config, summary, state)

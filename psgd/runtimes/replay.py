@@ -44,7 +44,7 @@ class Replay:
         self.plan, objective = plans[-1], plans[-1].objective
         updates = _updates(self._run.ledger, self.plan)
         self._last_reader = {version: at for at, jobs in enumerate(updates) for job in jobs for version in _reads(job)}
-        own = {name: array.copy() for name, array in objective.weights().items()}
+        own = objective.copy_of_weights()
         try:
             objective.load(self._run.weights_like(own, initial=True))
             server = None
@@ -53,7 +53,7 @@ class Replay:
                 self._make(updates[server.version : min(len(updates), stage["until_version"])], plan, server, stage)
             assert server is not None
             objective.unpack(server.x)
-            return {name: array.copy() for name, array in objective.weights().items()}
+            return objective.copy_of_weights()
         finally:
             objective.load(own)
 

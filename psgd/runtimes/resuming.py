@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from psgd.config import FIELDS, LENGTHS, Options, flag_name, is_object
-from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED
+from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED, Coordinator
 from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import from_theorem, settles
 from psgd.errors import InputError
 from psgd.runs.folder import RunFolder
 from psgd.runs.logs import json_lines, read_json_lines
-from psgd.runs.run import load_run
+from psgd.runs.run import Run, load_run
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.watcher import Watcher
 
 # These describe one sitting, so they are not taken over from the last one.
 _NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout")
@@ -64,14 +65,22 @@ def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None
     free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
     if was["partition"] != "shared":
         free.remove("workers")  # the shards would be others
-    # An optimizer may come built or as a function, so `check_same_optimizer` compares what it turns out to be.
+    # An optimizer may come built or as a function, so `restore` compares what it turns out to be.
     free |= {name for name in ("optimizer", "lr_scheduler") if is_object(was[name]) and is_object(now[name])}
     for name in FIELDS:
         if name not in free and was[name] != now[name]:
             raise InputError(f"{where}: {flag_name(name)} was {was[name]} and cannot become {now[name]}")
 
 
-def check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
+def restore(plan: Plan, coordinator: Coordinator, folder: RunFolder, state: dict[str, Any]) -> None:
+    """Load a checkpoint's state, unless it is that of another optimizer."""
+    if plan.logs_optimizer:
+        described = plan.stepper.log[0]  # type: ignore[attr-defined]
+        _check_same_optimizer(folder, described, plan.options.lr_scheduler is not None)
+    coordinator.load_state(state)
+
+
+def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
     """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
     was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
     changes = [(key, was.get(key), now[key]) for key in ("optimizer", "parameters") if was.get(key) != now[key]]
@@ -81,22 +90,41 @@ def check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], schedu
         raise InputError(f"cannot resume {folder.path}: the optimizer has changed; {key} was {old} and is {new}")
 
 
-def take_up(plan: Plan, config: Mapping[str, Any]) -> Outcome | None:
-    """The run in `--out`, if a resume would add nothing to it. Otherwise the problem gets its first weights."""
-    options = plan.options
-    if not (options.resume and options.out and RunFolder(options.out).holds_run):
-        return None
-    run = load_run(options.out)
+def earlier_run(options: Options) -> Run | None:
+    """The run that these options resume, if it is there."""
+    return load_run(options.out) if options.resume and options.out and RunFolder(options.out).holds_run else None
+
+
+def adds_nothing(run: Run, options: Options) -> bool:
+    """Whether the run is finished, and the limits of `options` take it no further."""
+    if run.status not in (FINISHED, STOPPED):
+        return False
+    limits = [getattr(options, name) for name in LENGTHS]
+    reached = [run.summary[name] for name in ("updates", "epochs", "train_seconds")]
+    unchanged = limits == [run.config["options"][name] for name in LENGTHS]
+    return unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True))
+
+
+def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
+    """How the run ended, if a resume adds nothing to it. Otherwise the problem gets the run's first weights."""
     _check_same_run(run.config, config)
-    if run.status in (FINISHED, STOPPED):
-        limits = [config["options"][name] for name in LENGTHS]
-        reached = [run.summary[name] for name in ("updates", "epochs", "train_seconds")]
-        unchanged = limits == [run.config["options"][name] for name in LENGTHS]
-        if unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True)):
-            return Outcome(run.status, "", str(run.path), run.config, run.summary)
+    if adds_nothing(run, plan.options):
+        state = _last_optimizer_state(run, plan, watcher) if plan.has_built_optimizer else None
+        return Outcome(run.status, "", str(run.path), run.config, run.summary, state)
     saved_weights = run.status in (FINISHED, STOPPED, INTERRUPTED) and run.summary.get("updates")
     never = run.config["options"]["checkpoint_every"] == "never"
     if saved_weights and (never or (run.status != INTERRUPTED and not run.folder.checkpoint.exists())):
         raise InputError(f"cannot continue {run.path}: it has no checkpoint of its end, and would lose its weights")
     plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
+    return None
+
+
+def _last_optimizer_state(run: Run, plan: Plan, watcher: Watcher) -> Any:
+    """A script that trains on must find its optimizer as it would if the run had only just ended."""
+    if state := run.last_state():
+        coordinator = plan.coordinator(plan.initial_vector())
+        restore(plan, coordinator, run.folder, state)
+        if coordinator.server.version == run.summary["updates"]:
+            return plan.stepper.save_state()
+    watcher.notice(f"{run.path} has no checkpoint of its end, so the optimizer's state is not restored")
     return None

@@ -256,8 +256,13 @@ def test_nothing_carries_over_from_run_to_run(train):
 
 def test_a_simulation_or_a_resume_under_mpiexec_reaches_every_rank(train):
     problem = cnn_problem()
-    first = train(problem, simulate=True, workers=9, updates=5)
+    optimizer = torch.optim.Adam(problem.model.parameters())
+    first = train(problem, simulate=True, workers=9, updates=5, optimizer=optimizer)
     assert problem.model[0].num_batches_tracked == 5 and first.config["options"]["workers"] == 9
+    for updates in (5, 6):
+        optimizer = torch.optim.Adam(problem.model.parameters())
+        again = train(problem, out=first.path, resume=True, updates=updates, optimizer=optimizer)
+        assert again.config["options"]["workers"] == 9 and bool(optimizer.state) == again.is_main
     second = train(cnn_problem(), updates=5)
     train(problem, out=second.path, resume=True, updates=12)
     assert problem.model[0].num_batches_tracked == 12

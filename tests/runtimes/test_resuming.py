@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import psgd
+from psgd import training
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
 from psgd.runs import files, logs
 from psgd.runs.folder import RunFolder
 from psgd.runtimes import simulated
+from tests.pytorch.models import blobs, small_cnn
 from tests.support import ROOT, Line, audit, simulate
 
 OBJECTS = {"optimizer": torch.optim.Adam, "rule": RULES["staleness-aware"], "out": "run", "resume": True}
@@ -41,6 +43,47 @@ def test_resume_starts_an_absent_run_and_leaves_a_finished_one_untouched():
     for options in ({"updates": 20}, {}, {"updates": 10}):
         assert simulate(Line(), out="run", resume=True, **options).summary["updates"] == 20
     assert contents("run") == before
+
+
+def with_adam():
+    model = small_cnn()
+    return psgd.TorchProblem(model, torch.nn.CrossEntropyLoss(), blobs(32)), torch.optim.Adam(model.parameters())
+
+
+def test_a_script_of_two_stages_ends_the_same_whether_the_first_was_finished_before_or_not():
+    def stages(*folders, resume=True):
+        problem, optimizer = with_adam()
+        for out in folders:
+            simulate(problem, optimizer=optimizer, batch_size=8, updates=3, out=out, resume=resume)
+        return problem.model.state_dict(), optimizer.state_dict()["state"]
+
+    straight = stages("a", "b", resume=False)
+    torch.testing.assert_close(stages("a", "c"), straight, rtol=0, atol=0)
+
+
+def test_a_finished_run_without_a_checkpoint_of_its_end_says_that_the_optimizer_gets_no_state(capsys):
+    for options in ({"updates": 2}, {"updates": 3, "checkpoint_every": "never"}, {}):
+        problem, optimizer = with_adam()
+        simulate(problem, optimizer=optimizer, out="run", resume=True, **options)
+    assert not optimizer.state and capsys.readouterr().err.count("the optimizer's state") == 1
+
+
+def test_a_resume_that_is_refused_or_diverges_leaves_the_model_as_it_was():
+    problem, optimizer = with_adam()
+    trained = simulate(problem, optimizer=optimizer, updates=3, out="run").weights
+    with pytest.raises(psgd.InputError, match="RAdam"):
+        simulate(problem, optimizer=torch.optim.RAdam, updates=6, out="run", resume=True)
+    problem.loss_fn = lambda output, target: output.mean() * np.nan
+    with pytest.raises(psgd.Diverged):
+        simulate(problem, optimizer=optimizer, updates=6, out="run", resume=True)
+    np.testing.assert_equal({name: tensor.numpy() for name, tensor in problem.model.state_dict().items()}, trained)
+
+
+def test_a_finished_run_of_real_ranks_is_not_packed_for_new_ones(monkeypatch):
+    config = simulate(Line(), updates=5, out="run").folder.config
+    config.write_text(config.read_text().replace('"simulate": true', '"simulate": false'))
+    monkeypatch.setattr(training, "ship", lambda *arguments: pytest.fail("the problem was packed"))
+    assert psgd.train(Line(), out="run", resume=True).summary["updates"] == 5
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Relay(Watcher):
     """Passes everything on to the parent, whose terminal and callback are the user's, and hears its requests."""
 
     def __init__(self, parent: Connection) -> None:
-        self._parent = parent
+        self._parent, self._has_ended = parent, False
         threading.Thread(target=self._listen, daemon=True).start()
 
     def opened(self, path: str) -> None:
@@ -45,10 +45,13 @@ class Relay(Watcher):
         self._tell("evaluated", row)
 
     def ended(self, outcome: Any) -> None:
-        self._tell("ended", outcome)
+        """The parent stops listening after the first."""
+        if not self._has_ended:
+            self._has_ended = True
+            self._tell("ended", outcome)
 
     def last_words(self, outcome: Any) -> None:
-        self._tell("ended", outcome)
+        self.ended(outcome)
 
     def _tell(self, *event: Any) -> None:
         try:
@@ -95,8 +98,8 @@ def main(address: str) -> None:
     gc.freeze()
     gc.enable()
     outcome = session.run(problem, given | settled, name, return_weights=False)
-    if session.is_main:  # the parent heeds the first, and has one already if the run got under way
-        relay.ended(outcome._replace(optimizer_state=None))
+    if session.is_main:  # for a run that did not get under way
+        relay.ended(outcome)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class Session:
         PROCESS.join()
         self._watcher = watcher
         self.is_main = PROCESS.rank == 0
-        self.weights: Weights | None = None
+        self.weights: Weights | None = None  # those that the user's model is to hold
+        self._optimizer_state: Any = None
 
     def run(self, problem: Any, given: Mapping[str, Any], name: str | None, return_weights: bool) -> Outcome:
         if PROCESS.absent:
@@ -43,18 +44,31 @@ class Session:
         self._world = World(self._watcher)
         try:
             config = self._agree(problem, given, name)
-            outcome = self._on_main(lambda: resuming.take_up(self.plan, config)) or self._train(config)
+            outcome = self._on_main(lambda: self._take_up(config, return_weights)) or self._train(config)
             if return_weights:
-                self.weights = self._world.broadcast(weights_to_keep(outcome) if self.is_main else None)
+                self.weights = self._world.broadcast(weights_to_keep(outcome, self.weights) if self.is_main else None)
         except Ended as ended:
             outcome = ended.outcome
         self._world.close()
         self._coordinator = self._worker = None  # they hold the shared memory
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
-        return outcome
+        return outcome._replace(optimizer_state=self._optimizer_state)
 
     def _on_main(self, step: Callable[[], Value]) -> Value:
         return self._world.together(lambda: [step()] if self.is_main else [])[0][0]
+
+    def _for_all(self, outcome: Outcome) -> Outcome:
+        """Only rank 0 has the optimizer, so its state stays here."""
+        self._optimizer_state = outcome.optimizer_state
+        return outcome._replace(optimizer_state=None)
+
+    def _take_up(self, config: dict[str, Any], return_weights: bool) -> Outcome | None:
+        if not (earlier := resuming.earlier_run(self.plan.options)):
+            return None
+        if return_weights:
+            self.weights = self.plan.objective.copy_of_weights()  # in case the resume ends badly
+        finished = resuming.take_up(earlier, self.plan, config, self._watcher)
+        return finished and self._for_all(finished)
 
     def _agree(self, problem: Any, given: Mapping[str, Any], name: str | None) -> dict[str, Any]:
         """Make each rank's plan, and return the run's description."""
@@ -63,13 +77,13 @@ class Session:
 
         def settle_options() -> dict[str, Any]:
             own, workers = check(given), world.size - 1
-            if not (own.get("simulate") or own.get("algorithm") == "smg"):
+            settled.update(resuming.with_saved_options(own))
+            if not (settled.get("simulate") or settled.get("algorithm") == "smg"):
                 if own.get("workers", workers) != workers:
                     self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
                 if own.get("restarts"):
                     self._watcher.notice("psgd cannot restart a launcher's ranks; launch/mpiexec.sh can")
-                own["workers"] = workers
-            settled.update(resuming.with_saved_options(own))
+                settled["workers"] = workers
             return {key: settled[key] for key in ("seed", *PROBLEM_OPTIONS) if key in settled}
 
         def lead() -> tuple[Any, dict[str, Any]]:
@@ -93,14 +107,14 @@ class Session:
         with ExitStack() as cleanup:
             if plan.options.in_process:
                 cleanup.enter_context(self._watcher.catching_signals())
-                return self._on_main(lambda: simulate(plan, config, self._watcher))
+                return self._on_main(lambda: self._for_all(simulate(plan, config, self._watcher)))
             link = connect(world, self._places, plan, cleanup)
             roll_call.share_weights(world, plan)
             cleanup.enter_context(self._watcher.catching_signals())
             ranks = world.together(lambda: self._get_ready(link, cleanup))
             if self.is_main:
                 outcome = serve(world, link, plan, self._coordinator, config | {"ranks": ranks}, self._watcher)
-                world.broadcast((outcome._replace(optimizer_state=None), PROCESS.absent))
+                world.broadcast((self._for_all(outcome), PROCESS.absent))
                 return outcome
             times = plan.worker_times(world.rank)
             worker_loop.work(world, link, self._worker, times and times(world.rank - 1))
