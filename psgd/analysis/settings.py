@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from psgd.analysis.sweeps.cells import label, varied_keys
+from psgd.analysis.sweeps.labels import differing_values, label
 from psgd.analysis.sweeps.results import SETTLED, CellResult
 from psgd.core.coordinator import DIVERGED
 
@@ -80,8 +80,8 @@ def settings_of(cells: Sequence[CellResult]) -> list[Setting]:
     """Of the cells that have a result. One that failed or has not ended says nothing of its method."""
     settings = []
     for variant, own in grouped(cells, lambda cell: cell.variant).items():
-        keys = [key for key in varied_keys([cell.given for cell in own]) if key not in ("seed", "lr")]
-        ended = [(cell, {key: cell.given.get(key) for key in keys}) for cell in own if cell.status in SETTLED]
+        values = differing_values([{k: v for k, v in cell.given.items() if k not in ("seed", "lr")} for cell in own])
+        ended = [(cell, its_own) for cell, its_own in zip(own, values, strict=True) if cell.status in SETTLED]
         for members in grouped(ended, lambda pair: repr(pair[1])).values():
             by_lr = grouped((cell for cell, _ in members), lambda cell: cell.given.get("lr"))
             settings.append(Setting(variant, members[0][1], sorted(map(Trial, by_lr.values()), key=lambda t: t.lr)))

@@ -76,6 +76,11 @@ def test_each_setting_races_the_serial_run_most_like_it():
     assert speedup_table(cells, HALF).iteration_speedup.tolist() == pytest.approx([1, 2, 1, 2])
 
 
+def test_files_of_one_name_in_two_folders_stay_two_series():
+    cells = [cell(n, 0.1, 400, data=f"/home/me/{year}/rows.csv") for year in (2023, 2024) for n in (1, 2)]
+    assert set(speedup_table(cells, HALF).series) == {"data=2023/rows.csv", "data=2024/rows.csv"}
+
+
 def test_accuracy_is_reached_from_below():
     metrics = pd.DataFrame({"version": [0, 10], "epoch": [0, 1], "seconds": [0, 4], "test_accuracy": [0.1, 0.9]})
     assert Target("test_accuracy", 0.7).cost(metrics) == pytest.approx((0.75, 7.5, 3))

@@ -21,7 +21,7 @@ from psgd.analysis.reports.figure import (
 )
 from psgd.analysis.reports.kinds import clock_of
 from psgd.analysis.settings import Setting, Trial, metrics_of
-from psgd.analysis.sweeps.cells import label
+from psgd.analysis.sweeps.labels import label
 from psgd.core.coordinator import DIVERGED
 
 

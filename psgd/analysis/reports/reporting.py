@@ -17,8 +17,8 @@ from psgd.analysis.reports.shuffling_figure import shuffling_pictures
 from psgd.analysis.reports.speedup_figure import speedup_pictures
 from psgd.analysis.settings import settings_of
 from psgd.analysis.speedups import common_target, for_reading, speedup_table
-from psgd.analysis.sweeps.cells import varied_keys
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
+from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.sweeps.results import SETTLED, Sweep, load_sweep
 from psgd.analysis.targets import Target, read_target
 from psgd.core.coordinator import FINISHED

@@ -2,9 +2,8 @@
 
 import dataclasses
 import itertools
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from psgd import config
 from psgd.analysis.sweeps.design import Design
 from psgd.analysis.sweeps.identity import Identifier
+from psgd.analysis.sweeps.labels import differing_values, label
 from psgd.errors import InputError
 from psgd.resolution import resolve
 
@@ -51,10 +51,9 @@ def make_cells(design: Design, out: Path) -> list[Cell]:
             problem = options.pop("problem")
             given = _recorded(problem, options, {key: place for key, _, place in point})
             cells.append(Cell(variant.name, problem, options, given))
-    varied = varied_keys([cell.given for cell in cells])
     grids = {variant.name: variant.grid for variant in design.variants}
-    for cell in cells:
-        cell.label = label(cell.variant, {key: cell.given[key] for key in varied if key in grids[cell.variant]})
+    for cell, values in zip(cells, differing_values([cell.given for cell in cells]), strict=True):
+        cell.label = label(cell.variant, {key: value for key, value in values.items() if key in grids[cell.variant]})
         with cell.named_in_errors():
             resolve(cell.options)
             cell.digest = identifier.digest(cell.problem, cell.options)
@@ -62,24 +61,6 @@ def make_cells(design: Design, out: Path) -> list[Cell]:
         stem = re.sub(r"[^A-Za-z0-9_.=]+", "-", cell.label)[:_LONGEST_STEM].strip("-.=") or "cell"
         cell.folder = f"{stem}-{cell.digest}"
     return cells
-
-
-def varied_keys(givens: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The options that are not the same in all."""
-    keys = dict.fromkeys(key for given in givens for key in given)
-    return [key for key in keys if len({repr(given.get(key, ...)) for given in givens}) > 1]
-
-
-def label(variant: str, values: Mapping[str, Any]) -> str:
-    return ", ".join([variant] * bool(variant) + [f"{key}={_short(value)}" for key, value in values.items()])
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, dict):
-        return ",".join(f"{key}:{item}" for key, item in value.items())
-    if isinstance(value, float):
-        return f"{value:g}"
-    return "none" if value is None else os.path.basename(value) if os.path.isabs(str(value)) else str(value)
 
 
 def _recorded(problem: Any, options: Mapping[str, Any], places: Mapping[str, int]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from psgd.analysis.sweeps.cells import varied_keys
 from psgd.analysis.sweeps.folder import SweepFolder
+from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.targets import Target, read_target
 from psgd.config import LENGTHS
 from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED

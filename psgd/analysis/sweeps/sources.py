@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 
 import xxhash
 
@@ -45,14 +46,16 @@ def check_unchanged(sources: Mapping[Path, str]) -> None:
 def imported_afresh(files: Collection[Path]) -> Iterator[None]:
     """A notebook still holds the modules that it imported before they were edited. It gets them back afterwards."""
     own = {str(file) for file in files if not is_installed(file)}
-    held = {
-        name: sys.modules.pop(name)
-        for name, module in list(sys.modules.items())
-        if name != "__main__" and getattr(module, "__dict__", {}).get("__file__") in own
-    }
+
+    def taken_out() -> dict[str, ModuleType]:
+        homes = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        return {name: sys.modules.pop(name) for name, home in homes.items() if name != "__main__" and str(home) in own}
+
+    held = taken_out()
     try:
         yield
     finally:
+        taken_out()  # or an old package would lack a module that the new one imported
         sys.modules.update(held)
 
 
