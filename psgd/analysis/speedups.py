@@ -16,7 +16,7 @@ import pandas as pd
 
 from psgd.analysis.settings import Setting, Trial, metrics_of, settings_of
 from psgd.analysis.sweeps.results import CellResult
-from psgd.analysis.targets import Cost, Target
+from psgd.analysis.targets import METRICS, Cost, Target
 from psgd.config import PROBLEM_OPTIONS
 from psgd.core.coordinator import DIVERGED
 from psgd.errors import InputError
@@ -26,6 +26,10 @@ COLUMNS = [
     "setting", "series", "workers", "tuning", "lr", "seeds", "reached", "updates", "epochs", "seconds",
     "iteration_speedup", "iteration_low", "iteration_high", "time_speedup", "time_low", "time_high", "note",
 ]  # fmt: skip
+
+
+class Unmeasured(InputError):
+    """A target that can only be refused once cells have run."""
 
 
 class _Race(NamedTuple):
@@ -43,7 +47,8 @@ def speedup_table(cells: Sequence[CellResult], target: Target) -> pd.DataFrame:
     settings = settings_of(cells)
     measured = {name for s in settings for trial in s.trials for cell in trial.cells for name in metrics_of(cell)}
     if settings and target.metric not in measured:
-        raise InputError(f"no cell of this sweep measures {target.metric}; choose another target")
+        choices = ", ".join(metric for metric in METRICS if metric in measured)
+        raise Unmeasured(f"no cell of this sweep measures {target.metric}; choose a target from {choices}")
     races = {id(setting): [_race(trial, target) for trial in setting.trials] for setting in settings}
     serials = [setting for setting in settings if _is_serial(setting)]
     rows = []

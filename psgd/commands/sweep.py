@@ -30,17 +30,16 @@ def run(file: str, assignments: tuple[str, ...] = (), report: bool = False, **ar
     from psgd.analysis.sweeps.running import sweep
 
     ended = sweep(Path(file), **_overrides(assignments) | arguments)
-    lines = [f"{len(ended)} cell{'s' * (len(ended) > 1)}: {ended.tally}", f"results in {ended.folder.results}"]
-    if ended.target and len(table := ended.speedups()):
-        from psgd.analysis.speedups import for_reading
-
-        lines[1:1] = [f"to reach {ended.target}:", for_reading(table).to_string(index=False)]
+    tell = (lambda text: None) if arguments.get("quiet") else print
+    tell(f"{len(ended)} cell{'s' * (len(ended) > 1)}: {ended.tally}\nresults in {ended.folder.results}")
     if report:
         from psgd.analysis.reports.reporting import report as write_report
 
-        lines.append(f"report in {write_report(ended)}")
-    if not arguments.get("quiet"):
-        print("\n".join(lines))
+        tell(f"report in {write_report(ended)}")
+    if ended.target and len(table := ended.speedups()):  # last, since a target that nothing measures is refused
+        from psgd.analysis.speedups import for_reading
+
+        tell(f"to reach {ended.target}:\n{for_reading(table).to_string(index=False)}")
     if failed := [cell for cell in ended.cells if cell.status == "failed"]:
         first = failed[0]
         raise RunFailed(f"{len(failed)} of {len(ended)} cells failed; {first.folder}: {first.summary.get('reason')}")

@@ -9,7 +9,7 @@ import pytest
 
 import psgd
 from psgd.analysis.reports.curves import band
-from psgd.analysis.reports.figure import panels, styled
+from psgd.analysis.reports.figure import FAR, fit_losses, panels, styled
 from psgd.analysis.reports.run_figures import draw_delays, run_pictures
 from psgd.cli import main
 from tests.support import Line, simulate
@@ -98,6 +98,37 @@ def test_a_seed_that_diverged_counts_against_the_median():
     _, (low, median, high) = band([long, long, short], [False, False, True])
     assert (low[-1], median[-1], high[-1]) == (1, 1, np.inf)
     assert band([long, short, short], [False, True, True])[1][1, -1] == np.inf
+
+
+def test_a_curve_that_diverged_at_its_start_does_not_flatten_the_others():
+    _, (axes,) = panels(1)
+    fit_losses(axes, [np.array([FAR]), np.array([2.0, 1.0])])
+    assert axes.get_ylim() == pytest.approx((1, 2), abs=0.1)
+
+
+def test_the_minibatch_line_has_one_point_for_an_update_of_several_gradients():
+    picture = next(run_pictures(simulate(Line(), algorithm="sync", updates=5)))
+    assert picture.figure.axes[0].lines[0].get_xdata().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_target_that_nothing_measures_costs_only_the_speedups(capsys):
+    Path("s.toml").write_text('problem = "kl-square"\nalgorithm = "smg"\nepochs = 2\n[speedup]\ntest_loss = 1')
+    psgd.sweep("s.toml", "out", quiet=True)
+    Path("out/figures").mkdir()
+    for name in ("speedups.csv", "figures/speedup.pdf", "figures/mine.pdf"):
+        Path("out", name).touch()
+    assert main(["sweep", "s.toml", "--out", "out", "--report"]) == 2
+    printed = capsys.readouterr()
+    assert "1 cell: 1 finished" in printed.out and "choose a target from loss, grad_norm" in printed.err
+    assert "There are no speedups" in Path("out/report.html").read_text()
+    assert {path.name for path in Path("out/figures").iterdir()} == {"loss.pdf", "mine.pdf"}
+    assert not Path("out/speedups.csv").exists()
+
+
+def test_a_sweep_with_a_damaged_index_is_refused():
+    Path("sweep.json").write_text('{"psgd_sweep": 1, "speedup": null}')
+    with pytest.raises(psgd.InputError, match="it has no 'cells'"):
+        psgd.report(".")
 
 
 def test_a_folder_without_a_run_is_refused(capsys):

@@ -100,6 +100,7 @@ def test_a_bad_file_is_refused_before_anything_is_written(text, message):
         (["absent.toml"], "there is no file absent.toml"),
         (["sweep.toml", "--set", "lr"], "--set must be KEY=VALUE"),
         (["sweep.toml", "--set", "grid.lr=[1,"], "write the value as in TOML"),
+        (["sweep.toml", "--set", "grid.lr=0.1,0.2"], "lr must be a list in brackets"),
         (["sweep.toml", "--set", "grid.sed=[1]"], "did you mean 'seed'"),
         (["sweep.toml", "--set", "out=elsewhere"], "--set out"),
         (["sweep.toml", "--processes", "0"], "--processes must be a whole number"),
@@ -109,6 +110,12 @@ def test_bad_arguments_give_one_message(words, message, capsys):
     written(HEAD)
     assert main(["sweep", *words, "--out", "out"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "message"), [("digit", "did you mean 'digits'"), ("model.py", "model.py:problem")])
+def test_a_misnamed_problem_is_not_taken_for_a_sweep_file(name, message):
+    with pytest.raises(psgd.InputError, match=message):
+        psgd.sweep(name, "out")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

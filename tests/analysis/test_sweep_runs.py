@@ -24,7 +24,7 @@ class Moody:
     def __init__(self, dimension=1): self.mood = dimension
     def initial(self, rng): return np.ones(2)
     def gradient(self, x, rows, rng, out):
-        if self.mood == 2 and not pathlib.Path("mended").exists(): raise RuntimeError("<b>bad luck</b>")
+        if self.mood == 2 and not pathlib.Path("mended").exists(): raise RuntimeError("<b>bad luck</b>\\n  again")
         if self.mood == 3: os._exit(9)
         if self.mood == 4 and not pathlib.Path("mended").exists(): time.sleep(0.05)
         out[:] = x
@@ -71,13 +71,13 @@ def test_only_new_or_changed_cells_run_and_nothing_is_deleted():
 
 
 def test_bad_cells_are_recorded_and_only_failed_ones_are_tried_again(capsys):
-    moody_sweep([2, 3, 5, 1], '[[variant]]\nname = "=1+1"')
+    moody_sweep([2, 3, 5, 1], '[[variant]]\nname = "=1+1;@2"')
     assert main(["sweep", "s.toml", "--out", "out", "--processes", "1", "--report"]) == 1
     assert "2 of 4 cells failed" in capsys.readouterr().err
     rows = rows_of("out")
     assert [row["status"] for row in rows] == ["failed", "failed", "diverged", "finished"]
-    assert "bad luck" in rows[0]["reason"] and "crashed" in rows[1]["reason"]
-    assert rows[0]["variant"] == "'=1+1"
+    assert rows[0]["reason"] == "RuntimeError: <b>bad luck</b> again" and "crashed" in rows[1]["reason"]
+    assert rows[0]["variant"] == "'=1+1;'@2"
     page = Path("out/report.html").read_text()
     assert "&lt;b&gt;bad luck" in page and "<b>" not in page
 

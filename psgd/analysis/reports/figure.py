@@ -21,6 +21,7 @@ from psgd.runs.files import replacing
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#8C564B", "#7A5CC6", "#A6A600", "#333333", "#17A2A2")
 ALARM, GUIDE = "#D1362F", "#777777"
 MOST_POINTS, MOST_PANELS = 400, 6
+FAR = 1e30  # beyond any axis
 _LONGEST_LABEL = 60
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a dollar sign in a user's name is a dollar sign
@@ -92,7 +93,8 @@ def logarithmic(axes: Axes, which: str) -> None:
 
 def fit_losses(axes: Axes, curves: list[np.ndarray], headroom: float = 2) -> None:
     """Scale the y axis to the curves' useful part: one that rises by `headroom` times its start leaves by the top."""
-    finite = [values for curve in curves if len(values := curve[np.isfinite(curve)])]
+    sound = [curve for curve in curves if len(curve) and curve[0] < FAR]  # not one that diverged at its start
+    finite = [values for curve in sound if len(values := curve[np.isfinite(curve)])]
     if not finite:
         return
     low, high = min(values.min() for values in finite), max(values.max() for values in finite)
@@ -107,7 +109,7 @@ def fit_losses(axes: Axes, curves: list[np.ndarray], headroom: float = 2) -> Non
 
 def drawable(values: Any) -> np.ndarray:
     """Infinite and huge values become merely far off the axes, so that a line is seen to leave them."""
-    return np.clip(np.asarray(values, float), -1e30, 1e30)
+    return np.clip(np.asarray(values, float), -FAR, FAR)
 
 
 def mark_divergence(axes: Axes, where: Any, colour: str) -> None:

@@ -16,7 +16,7 @@ from psgd.analysis.reports.run_figures import run_pictures
 from psgd.analysis.reports.shuffling_figure import shuffling_pictures
 from psgd.analysis.reports.speedup_figure import speedup_pictures
 from psgd.analysis.settings import settings_of
-from psgd.analysis.speedups import common_target, for_reading, speedup_table
+from psgd.analysis.speedups import Unmeasured, common_target, for_reading, speedup_table
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.sweeps.results import SETTLED, Sweep, load_sweep
@@ -29,6 +29,8 @@ from psgd.runs.run import RUNNING, Run, load_run
 from psgd.version import VERSION
 
 _MOST_ROWS, _MOST_WARNINGS = 500, 5
+_SPEEDUPS = "speedups.csv"
+_OCCASIONAL_FIGURES = {"loss", "theory", "delay-map", "shuffling", "speedup"}
 _CELL_FIGURES = ["updates", "train_seconds", "mean_delay", "max_delay_seen", "loss", "grad_norm", "test_accuracy"]
 
 
@@ -92,15 +94,22 @@ def _run_page(run: Run) -> Page:
 
 
 def _sweep_page(sweep: Sweep, target: Target | None) -> Page:
-    settings, parts = settings_of(sweep.cells), list[Picture | Table]()
+    settings, parts, warnings = settings_of(sweep.cells), list[Picture | Table](), []
     if settings:
         parts += [loss_picture(settings), *delay_map_pictures(settings), *shuffling_pictures(settings)]
-        parts += _speedup_parts(sweep, target or sweep.target)
+        try:
+            parts += _speedup_parts(sweep, target or sweep.target)
+        except Unmeasured as error:
+            if target:
+                raise
+            warnings.append(f"There are no speedups: {error}.")
+    if not any(isinstance(part, Table) for part in parts):
+        (sweep.path / _SPEEDUPS).unlink(missing_ok=True)
     varied = varied_keys([cell.given for cell in sweep.cells])
     parts.append(_cells_table(sweep))
     parts.append(_options_table({key: value for key, value in sweep.cells[0].given.items() if key not in varied}))
     absent = [cell for cell in sweep.cells if cell.status not in SETTLED]
-    warnings = [f"{len(absent)} of {len(sweep)} cells have no result, and are in no figure."] * bool(absent)
+    warnings += [f"{len(absent)} of {len(sweep)} cells have no result, and are in no figure."] * bool(absent)
     failures = {cell.short_reason: cell for cell in absent if cell.status == "failed"}
     warnings += [f"{cell.folder} failed: {reason}" for reason, cell in failures.items()][:_MOST_WARNINGS]
     kinds = sorted({kind_of(run) for run in sweep.runs if run})
@@ -115,7 +124,7 @@ def _speedup_parts(sweep: Sweep, given: Target | None) -> list[Picture | Table]:
         return []
     table = speedup_table(sweep.cells, target)
     rows = table.astype(object).where(table.notna(), None).to_dict("records")
-    write_table(sweep.path / "speedups.csv", rows, list(table))
+    write_table(sweep.path / _SPEEDUPS, rows, list(table))
     caption = "Medians over seeds. Tuning “serial” uses the serial run's best step size, and “own” the setting's best."
     if not given:
         caption += " No target was given, so this is the lowest loss that every setting which learns reaches."
@@ -140,6 +149,8 @@ def _options_table(options: Mapping[str, Any]) -> Table:
 def _write(page: Page, folder: Path) -> Path:
     (figures := folder / "figures").mkdir(exist_ok=True)
     images = {part.name: part.save(figures) for part in page.parts if isinstance(part, Picture)}
+    for name in _OCCASIONAL_FIGURES - images.keys():  # an earlier report's, of cells that have since changed
+        (figures / f"{name}.pdf").unlink(missing_ok=True)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     environment.filters |= {"figure": _figure, "records": _records}
     html = environment.get_template("page.html").render(page=page, images=images, most=_MOST_ROWS, version=VERSION)

@@ -47,8 +47,8 @@ def run_pictures(run: Run) -> Iterator[Picture]:
 def _loss(run: Run, applied: pd.DataFrame) -> Picture:
     figure, both = panels(2)
     metrics = run.metrics.iloc[thinned(len(run.metrics))]
-    stretch = max(1, -(-len(applied) // (MOST_POINTS // 2)))
-    batches = applied[["version", "seconds", "loss"]].groupby(np.arange(len(applied)) // stretch).mean()
+    stretch = max(1, -(-applied.version.nunique() // (MOST_POINTS // 2)))
+    batches = applied[["version", "seconds", "loss"]].groupby(applied.version.to_numpy() // stretch).mean()
     lines = [(batches, "loss", "minibatches", "#A9C7DE"), (metrics, "loss", "training", COLOURS[0])]
     lines += [(metrics, "test_loss", "test", COLOURS[1])] * ("test_loss" in metrics)
     for axes, column, label in zip(both, ("version", "seconds"), ("updates", clock_of([run])), strict=True):
@@ -60,7 +60,8 @@ def _loss(run: Run, applied: pd.DataFrame) -> Picture:
         fit_losses(axes, [table[name].to_numpy(float) for table, name, _, _ in lines], headroom=1e20)
         axes.set(xlabel=label, ylabel="loss")
     both[1].legend()
-    caption = f"The evaluations, and the workers' own minibatch losses as means of {stretch:,}."
+    span = "each update" if stretch == 1 else f"{stretch:,} updates"
+    caption = f"The evaluations, and the workers' own minibatch losses as means over {span}."
     return Picture("loss", "Loss", caption + " The cross marks the divergence." * (run.status == DIVERGED), figure)
 
 

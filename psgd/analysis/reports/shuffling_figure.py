@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from psgd.analysis.rates import fit_rate
 from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
-from psgd.analysis.reports.figure import COLOURS, MOST_PANELS, Picture, logarithmic, panels, shown
+from psgd.analysis.reports.figure import COLOURS, FAR, MOST_PANELS, Picture, logarithmic, panels, shown
 from psgd.analysis.settings import Setting, grouped, metrics_of
 from psgd.core.coordinator import DIVERGED
 
@@ -60,9 +60,9 @@ def _draw(axes: Axes, curve: Curve, colour: str, column: str) -> bool:
             seeds.append((rows.epoch.to_numpy(float), values.to_numpy(float)))
             diverged.append(cell.status == DIVERGED)
     x, spread = band(seeds, diverged) if seeds else (np.empty(0), np.empty((3, 0)))
-    sound = (spread[1] > 0) & (spread[1] < 1e29)
+    sound = (spread[1] > 0) & (spread[1] < FAR / 10)
     x, (low, median, high) = x[sound], spread[:, sound]
-    axes.fill_between(x, low, np.where(high < 1e29, high, median), color=colour, alpha=0.18, linewidth=0)
+    axes.fill_between(x, low, np.where(high < FAR / 10, high, median), color=colour, alpha=0.18, linewidth=0)
     late = x >= x.max(initial=0) / 10  # the rates are asymptotic
     slope = fit_rate(x[late], median[late])
     axes.plot(x, median, color=colour, label=curve.label + f": {slope:.2f}" * bool(np.isfinite(slope)))

@@ -66,7 +66,9 @@ def read_design(source: Any, overrides: Mapping[str, Any]) -> Design:
 def _is_sweep_file(source: Any) -> bool:
     if not isinstance(source, str):
         return isinstance(source, os.PathLike)
-    return source not in BUILT_IN and not re.search(r":\w+$", source)
+    if source in BUILT_IN or re.search(r"(:\w+|\.py)$", source):
+        return False
+    return os.path.isfile(source) or not re.fullmatch(r"[\w-]+", source)  # a bare word is a misspelt problem
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -127,6 +129,8 @@ def _options_in(table: Mapping[str, Any], own_keys: tuple[str, ...]) -> Iterator
 
 
 def _read_values(key: str, values: Any, folder: Path) -> list[Any]:
+    if isinstance(values, str) and "," in values:
+        raise InputError(f"{key} must be a list in brackets, with quotes around each text, not {values!r}")
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"{key} must be a list, as in {key} = [{values!r}]; a single value goes above the first table")
     read: dict[str, Any] = {}

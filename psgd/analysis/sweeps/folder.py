@@ -3,6 +3,7 @@
 import csv
 import fcntl
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from psgd.errors import InputError
 from psgd.runs.files import read_json, replacing, write_json
 
 FORMAT_VERSION = 1
+# A spreadsheet runs a field that starts with a sign, and it may also start a field at a semicolon or a tab.
+_BEFORE_A_FORMULA = re.compile(r"(?:^|(?<=[;\t]))(?=\s*[=+@-])")
 
 
 class SweepFolder:
@@ -30,7 +33,7 @@ class SweepFolder:
             raise InputError(f"{self.index} was not written by psgd")
         if found > FORMAT_VERSION:
             raise InputError(f"{self.path} has format version {found}, from a newer psgd; upgrade to open it")
-        return index
+        return read_json(self.index, "speedup", "cells")
 
     def write_index(self, content: Mapping[str, Any]) -> None:
         write_json(self.index, {"psgd_sweep": FORMAT_VERSION, **content})
@@ -73,5 +76,4 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts with a sign as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return _BEFORE_A_FORMULA.sub("'", value) if isinstance(value, str) else value

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 PENDING = "pending"
 SETTLED = (FINISHED, STOPPED, DIVERGED)  # running such a cell again would add nothing
+_LONGEST_REASON = 500
 _NOT_IN_ROWS = ("out", "resume", "quiet")
 
 
@@ -47,8 +49,9 @@ class CellResult:
 
     @property
     def short_reason(self) -> str:
-        """The last line of a traceback names the error."""
-        return self.summary.get("reason", "").strip().rpartition("\n")[2]
+        """On one line, and of a traceback only the error, whose own text may have several."""
+        after_frames = re.split(r'^  File ".*(?:\n .*)*', self.summary.get("reason", ""), flags=re.MULTILINE)[-1]
+        return " ".join(after_frames.split())[:_LONGEST_REASON]
 
     @functools.cached_property
     def row(self) -> dict[str, Any]:
