@@ -16,6 +16,8 @@ source "$checkout/launch/options.sh"
 
 help_if_asked "$@"
 [[ $# -gt 0 && $1 != -* ]] || refuse "give the problem first; see --help"
+expand_home "$@"
+set -- "${arguments[@]}"
 PSGD_WORKERS=$(whole_option --workers 4 1 "$@")
 restarts=$(whole_option --restarts 0 0 "$@")
 ((restarts == 0)) || refuse "containers are not restarted; repeat the command with --out and --resume"

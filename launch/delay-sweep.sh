@@ -9,6 +9,7 @@
 #   --seeds 0,1      default: 0,1,2
 #   --mode MODE      fixed (default) or uniform: simulate, and impose the delays
 #                    simulated or real: take them as --max-delay, for the --workers that you give
+#   --processes n    simulated cells at once; default: one for each core
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=options.sh
 source "$(dirname "$0")/options.sh"
@@ -28,6 +29,7 @@ while (($#)); do
         --lrs | --lr) lrs=$2 ;;
         --seeds | --seed) seeds=$2 ;;
         --mode) mode=$2 ;;
+        --processes) settings+=("$1" "$2") ;;
         *) settings+=(--set "${1#--}=$2") ;;
     esac
     shift 2

@@ -13,6 +13,8 @@ source "$(dirname "$0")/options.sh"
 
 help_if_asked "$@"
 (($# >= 2)) || refuse "give a hostfile and a problem; see --help"
+expand_home "$@"
+set -- "${arguments[@]}"
 hostfile=$1
 shift
 [[ -r $hostfile && ! -d $hostfile ]] || refuse "cannot read the hostfile $hostfile"

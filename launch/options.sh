@@ -31,6 +31,17 @@ whole_option() {
     echo $((10#$value))
 }
 
+# expand_home ARGUMENT...: set the array `arguments` to them, with ~/ spelled out. The shell leaves it in --out=~/a,
+# and psgd expands it, so the script would mean another folder than psgd does.
+expand_home() {
+    local word
+    arguments=()
+    for word; do
+        if [[ $word =~ ^(--[a-z-]+=)?~/(.*) ]]; then word=${BASH_REMATCH[1]}$HOME/${BASH_REMATCH[2]}; fi
+        arguments+=("$word")
+    done
+}
+
 # A name for one run, which no other run on this host has.
 run_name=psgd-$(date +%Y%m%d-%H%M%S)-$$
 

@@ -22,6 +22,7 @@ refuse() {
 }
 [[ ${SLURM_JOB_ID-} ]] || refuse "submit this script with sbatch"
 ((${SLURM_NTASKS:-0} >= 2)) || refuse "--ntasks must be at least 2, for the server and a worker"
+[[ " $* " != *" --resume "* || " $* " =~ " --out"[\ =] ]] || refuse "--resume needs --out, the folder of the run"
 psgd=$(command -v psgd) || refuse "there is no psgd on PATH; activate its environment before sbatch"
 read -ra mpiexec <<<"${PSGD_MPIEXEC:-mpiexec}"
 requeues=${SLURM_RESTART_COUNT:-0}

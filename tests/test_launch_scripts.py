@@ -120,7 +120,8 @@ def site(tmp_path):
 
 def test_mpiexec_takes_every_slot_and_restarts_a_killed_job(site):
     (site.folder / "hosts").write_text("# either library's syntax\n\nlocalhost slots=2  # and a comment")
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--restarts=1", "--out", "a 'run'", fault="kill")
+    arguments = ["hosts", FAULTY, "--restarts=1", "--out=~/a 'run'"]
+    status, output = site.run(MPIEXEC, *arguments, fault="kill", HOME=str(site.folder))
     assert (status, output.count("resuming from the last checkpoint")) == (0, 1), output
     config = site.read("a 'run'/config.json")
     assert len(config["ranks"]) == 2
@@ -194,6 +195,23 @@ def test_slurm_requeues_only_what_is_worth_resuming(site, status, preempted, so_
         PSGD_MPIEXEC="sh launcher", STAND_IN_SAYS=f"JobId=7 PreemptTime={preempted}", SLURM_RESTART_COUNT=str(so_far)
     )
     assert (ended, len(site.calls("scontrol", "requeue"))) == (status, requeued)
+
+
+def test_slurm_does_not_resume_into_the_fresh_folder_of_a_new_job(site):
+    assert site.batch("--resume") == (2, "slurm.sbatch: --resume needs --out, the folder of the run\n")
+    assert site.batch("--resume", "--out=a", PSGD_MPIEXEC="true")[0] == 0
+
+
+def test_delay_sweep_hands_its_number_of_processes_to_the_sweep(site):
+    status, output = site.run("launch/delay-sweep.sh", "quadratic", "--out", "a", "--processes", "0")
+    assert status == 2
+    assert "--processes" in output
+
+
+def test_docker_takes_the_home_folder_for_the_callers(site):
+    assert site.run(DOCKER, "digits", "--out=~/run", PSGD_IMAGE="given", HOME=str(site.bin))[0] == 0
+    assert site.calls("docker", "run")[0][0][-1] == f"--out={site.bin}/run"
+    assert f"source: '{site.bin}/run'" in (site.bin / "docker.yaml").read_text()
 
 
 def test_docker_passes_the_arguments_on_and_mounts_what_they_name(site):
