@@ -15,7 +15,8 @@ _LIKE_SGD = ("sgd", "nesterov")  # the others need far smaller steps
 def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None) -> Options:
     """What the user gave, over the problem's own defaults, over ours."""
     given = check(given)
-    values = _fitting(check(problem_defaults or {}), given) | given
+    defaults = read.checked("a problem's defaults", read.instance(Mapping, "a dict of options"), problem_defaults or {})
+    values = _fitting(check(defaults), given) | given
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
     if not isinstance(values.get("optimizer", "sgd"), str):

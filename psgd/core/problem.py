@@ -11,6 +11,7 @@ from psgd.core.layout import Layout, Segment, Vector
 from psgd.core.objective import Objective, Weights
 from psgd.core.randomness import Purpose, Streams
 from psgd.errors import InputError
+from psgd.parsing import checked, whole
 
 
 @runtime_checkable
@@ -43,7 +44,7 @@ class NumpyObjective(Objective):
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self.problem = problem
-        self.samples = int(problem.samples)
+        self.samples = checked("a problem's samples", whole(0), problem.samples)
         self.uses_global_generators = getattr(problem, "uses_global_generators", True)
         first = np.asarray(problem.initial(Streams(seed, Purpose.INITIAL).at()))
         if first.ndim != 1 or not first.size or first.dtype.kind not in "fiu":

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
+from psgd.core.figures import checked_figures
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.rule import Arrival, Rule, Update, overrides
@@ -100,10 +101,14 @@ class Server:
                 rule.end_epoch()
 
     def figures(self) -> dict[str, float]:
-        return {name: float(figure) for rule in self._rules for name, figure in rule.figures().items()}
+        figures: dict[str, float] = {}
+        for rule in self._rules:
+            figures |= checked_figures("a rule's figures()", rule.figures())
+        return figures
 
     def observe(self, evaluation: Mapping[str, float]) -> None:
-        self.stepper.observe(evaluation)
+        for rule in self._rules:
+            rule.observe(evaluation)
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates."""

@@ -6,15 +6,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from psgd.core.figures import checked_figures
 from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
 from psgd.core.wire import bfloat16, round_to_wire
-from psgd.errors import InputError
 
 _EVALUATION_STREAM = 2**64 - 1
-_RESERVED_FIGURES = ("version", "epoch", "seconds", "lr", "loss", "grad_norm", "status", "updates", "workers")
 
 
 class Worker:
@@ -67,7 +66,7 @@ class Worker:
         figures = self.training_figures()
         with self.objective.evaluating():
             further = self.objective.measure(self._evaluation_rows)
-        return figures | {_figure_name(name): float(figure) for name, figure in further.items()}
+        return figures | checked_figures("evaluate()", further)
 
     def training_figures(self) -> dict[str, float]:
         """Every evaluation draws the same random numbers, so that a curve shows the weights' change alone."""
@@ -88,12 +87,3 @@ class Worker:
             seed_global_generators(seed)
             self.objective.seed(seed)
         return self._streams.at(number)
-
-
-def _figure_name(name: str) -> str:
-    # A spreadsheet would run a column name that starts with a sign as a formula.
-    if not (isinstance(name, str) and name[:1].isalnum()) or name in _RESERVED_FIGURES:
-        raise InputError(
-            f"a metric cannot be named {name!r}: start with a letter, and avoid {', '.join(_RESERVED_FIGURES)}"
-        )
-    return name

@@ -121,3 +121,19 @@ def test_a_schedule_reaches_the_step_and_the_metrics(optimizer):
     run = simulate(Ones(1), lr=1, lr_schedule="step:2,0.5", updates=4, eval_every=2, **optimizer)
     assert run.weights["x"][0] == -3
     assert run.metrics.lr.tolist() == [1, 0.5, 0.25]
+
+
+def test_a_rule_beside_an_optimizer_hears_of_evaluations_and_cannot_overwrite_their_columns():
+    class Listening(psgd.Rule):
+        name, heard = "heard", 0
+
+        def observe(self, evaluation):
+            self.heard += 1
+
+        def figures(self):
+            return {self.name: self.heard}
+
+    assert simulate(Line(), rule=Listening, momentum=0.5, updates=3, eval_every=1).summary["heard"] == 2
+    Listening.name = "version"
+    with pytest.raises(psgd.InputError, match="cannot be named 'version'"):
+        simulate(Line(), rule=Listening)

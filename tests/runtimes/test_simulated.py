@@ -187,3 +187,18 @@ def test_an_exception_is_raised_as_it_is_and_the_folder_says_failed():
     with pytest.raises(ZeroDivisionError):
         simulate(LateFault(lambda: 1 / 0), updates=100, out="run")
     assert psgd.load_run("run").status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"evaluate": lambda x: 0.5}, "must return a dict"),
+        ({"evaluate": lambda x: {"weights": x}}, "'weights' must be one number"),
+        ({"samples": None}, "samples must be a whole number"),
+        ({"defaults": ["lr"]}, "defaults must be a dict"),
+    ],
+)
+def test_a_problem_that_breaks_the_protocol_is_told_how(attributes, message):
+    vars(problem := Line()).update(attributes)
+    with pytest.raises(psgd.InputError, match=message):
+        simulate(problem)
