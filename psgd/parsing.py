@@ -5,8 +5,8 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from psgd.errors import InputError, unknown
@@ -53,10 +53,10 @@ def whole(least: int, most: int = 2**63 - 1) -> Reader:
 
 def real(wanted: str, allowed: Callable[[float], bool]) -> Reader:
     def read(value: Any) -> float:
-        number = float(_number(value))
-        if not (math.isfinite(number) and allowed(number)):
+        number = _number(value)
+        if not (abs(number) <= sys.float_info.max and allowed(number)):  # a whole number can be larger
             raise Expected(wanted)
-        return number
+        return float(number)
 
     return read
 
@@ -106,7 +106,7 @@ function = instance(Callable, "a function")
 def path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise Expected("a path")
-    return os.path.abspath(Path(value).expanduser())
+    return os.path.abspath(os.path.expanduser(value))
 
 
 def listed(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from psgd import parsing
-from psgd.config import PROBLEM_OPTIONS, Options, is_object
+from psgd.config import PROBLEM_OPTIONS, Options, check, is_object
 from psgd.core.fingerprint import differences
 from psgd.core.objective import Weights
 from psgd.errors import InputError, ReplayMismatch
@@ -91,7 +91,7 @@ def _problem_of(run: Run, problem: Any, paths: Mapping[str, Any]) -> Any:
     if problem is None:
         raise InputError(f"{run.path} trained a Python object; pass it, as in psgd.replay(run, problem)")
     given = {name: options[name] for name in PROBLEM_OPTIONS} if isinstance(problem, str) or callable(problem) else {}
-    moved = {name: parsing.path(path) for name, path in paths.items() if path}
+    moved = check(paths)
     return load_problem(problem, given | moved | {"seed": options["seed"]})
 
 

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()
         self.config = self.path / "config.json"
         self.summary = self.path / "summary.json"
         self.ledger = self.path / "ledger.csv"
@@ -32,14 +32,14 @@ class RunFolder:
     @property
     def holds_run(self) -> bool:
         """config.json is the last file that a starting run writes."""
-        return self.config.is_file()
+        return os.path.isfile(self.config)  # Path.is_file raises for a name that is too long
 
     def read_config(self) -> dict[str, Any]:
         if not self.holds_run:
             raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}")
         config = read_json(self.config)
         found = config.get("format_version")
-        if not isinstance(found, int) or "options" not in config:
+        if not isinstance(found, int) or not isinstance(config.get("options"), dict):
             raise InputError(f"{self.config} was not written by psgd")
         if found > FORMAT_VERSION:
             raise InputError(f"{self.path} has format version {found}, from a newer psgd; upgrade to open it")

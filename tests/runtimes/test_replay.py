@@ -81,6 +81,14 @@ def test_data_that_has_moved_can_be_pointed_to(run):
     Path("rows.csv").rename("moved.csv")
     assert main(["replay", "run"]) == 2
     assert main(["replay", "run", "--data", "moved.csv"]) == 0
+    with pytest.raises(psgd.InputError, match="--data must be a path"):
+        psgd.replay("run", data=np.ones((40, 4)))
+
+
+def test_a_config_without_options_is_refused(run):
+    edit_config(lambda config: config.update(options=None))
+    with pytest.raises(psgd.InputError, match="not written by psgd"):
+        psgd.replay("run")
 
 
 def test_changed_code_is_found_at_its_first_job():
