@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from psgd.core.coordinator import FAILED, FINISHED, STOPPED
 from psgd.core.fingerprint import differences
+from psgd.core.job import APPLIED
 from psgd.errors import InputError
 from psgd.runs.files import read_json, read_tree, read_weights, reading
 from psgd.runs.folder import RunFolder
@@ -40,7 +42,7 @@ class Run:
     @property
     def is_whole(self) -> bool:
         """Whether the server ended the run itself, with a ledger and weights that agree."""
-        return "ledger_checksum" in self.summary and self.status != "failed"
+        return "ledger_checksum" in self.summary and self.status != FAILED
 
     @functools.cached_property
     def ledger(self) -> "pd.DataFrame":
@@ -76,7 +78,7 @@ class Run:
 
     def job_seconds(self) -> list[list[float]]:
         """How long each applied job took, for each worker that had one."""
-        applied = self.ledger[self.ledger.outcome == "applied"]
+        applied = self.ledger[self.ledger.outcome == APPLIED]
         return [seconds.tolist() for _, seconds in (applied.arrived - applied.started).groupby(applied.worker)]
 
     def __repr__(self) -> str:
@@ -87,6 +89,6 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     """Open a run folder, whether its run has ended or not."""
     folder = RunFolder(path)
     config, summary = folder.read_config(), read_json(folder.summary, "status")
-    if summary["status"] in ("finished", "stopped") or "ledger_checksum" in summary:
+    if summary["status"] in (FINISHED, STOPPED) or "ledger_checksum" in summary:
         summary = read_json(folder.summary, "updates", "epochs", "train_seconds", "ledger_checksum", "workers")
     return Run(folder, config, summary)

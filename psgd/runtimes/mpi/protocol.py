@@ -38,6 +38,7 @@ class ServerEnd(Protocol):
 
 
 class WorkerEnd(Protocol):
+    name: str  # of the transport, for config.json
     read: Vector
     result: Vector
 
