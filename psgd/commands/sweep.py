@@ -1,9 +1,12 @@
 """`psgd sweep`."""
 
+import functools
+import sys
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from psgd.console import say
 from psgd.errors import InputError, RunFailed
 from psgd.parsing import literal
 
@@ -30,7 +33,7 @@ def run(file: str, assignments: tuple[str, ...] = (), report: bool = False, **ar
     from psgd.analysis.sweeps.running import sweep
 
     ended = sweep(Path(file), **_overrides(assignments) | arguments)
-    tell = (lambda text: None) if arguments.get("quiet") else print
+    tell = functools.partial(say, stream=None if arguments.get("quiet") else sys.stdout)
     tell(f"{len(ended)} cell{'s' * (len(ended) > 1)}: {ended.tally}\nresults in {ended.folder.results}")
     if report:
         from psgd.analysis.reports.reporting import report as write_report

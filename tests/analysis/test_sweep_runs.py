@@ -153,6 +153,15 @@ def test_each_cell_starts_from_the_users_own_model():
     assert np.array_equal(model.weight.detach(), first)
 
 
+def test_a_notebooks_class_still_sees_its_variables_after_a_sweep():
+    notebook = {"__name__": "__main__", "FIRST": 1}
+    exec(MOODY.replace("np.ones(2)", "np.ones(2) * FIRST"), notebook)
+    for first in (1, 2):
+        notebook["FIRST"] = first
+        (run,) = psgd.sweep(notebook["Moody"](), "out", algorithm="smg", epochs=1, quiet=True).runs
+        assert run.initial_weights["x"][0] == first
+
+
 def test_cells_share_a_built_in_problems_data(monkeypatch):
     from psgd.problems import quadratic
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import pickle
 import shutil
 import traceback
 from collections.abc import Callable, Iterable
@@ -11,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from psgd.analysis.sweeps.cells import Cell
+from psgd.analysis.sweeps.objects import copied
 from psgd.analysis.sweeps.sources import check_unchanged
 from psgd.config import PROBLEM_OPTIONS
 from psgd.errors import Diverged, InputError, PsgdError
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import find, is_torch_problem, load_problem
 from psgd.runs.folder import RunFolder
-from psgd.runtimes import parcel
 from psgd.runtimes.plan import make_plan
 from psgd.training import train_as
 
@@ -74,7 +73,7 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
 
 def _own_copy(cell: Cell) -> tuple[Any, dict[str, Any]]:
     """Training changes a model, its optimizer and a rule. Copied together, they stay tied to each other."""
-    problem, options = pickle.loads(parcel.dumps((cell.problem, cell.options)))
+    problem, options = copied((cell.problem, cell.options))
     built_in = isinstance(problem, str) and problem in BUILT_IN
     return _sharing_data(problem, options.get("seed", 0)) if built_in else problem, options
 

@@ -1,6 +1,7 @@
-"""A problem or an option that is a Python object: sending it to a cell's process, and a digest of what is sent."""
+"""A problem or an option that is a Python object: each cell's copy of it, and a digest of what is copied."""
 
 import io
+import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import xxhash
 from psgd.analysis.sweeps.sources import sources_of_file
 from psgd.core.fingerprint import digest
 from psgd.errors import InputError
+from psgd.runtimes import parcel
 from psgd.runtimes.shipping import UNPICKLABLE, is_installed, own_modules_by_value
 
 Packed = TypeVar("Packed")
@@ -25,6 +27,30 @@ def as_shipped(pack: Callable[[Any], Packed], value: Any) -> Packed:
     with suppress(*UNPICKLABLE), own_modules_by_value():
         return pack(value)
     return pack(value)
+
+
+def copied(value: Any) -> Any:
+    """Unlike `copy.deepcopy`, with what its functions have captured, such as a model. Classes stay themselves.
+
+    Loaded in its own process, a notebook's pickled class would overwrite the methods of the original,
+    and those would no longer see the notebook's variables.
+    """
+    classes: dict[int, type] = {}
+
+    class Writer(parcel._Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if not isinstance(part, type):
+                return None
+            classes[id(part)] = part
+            return id(part)
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> type:
+            return classes[number]
+
+    Writer(pickled := io.BytesIO(), None).dump(value)
+    pickled.seek(0)
+    return Reader(pickled).load()
 
 
 def object_digest(key: str, value: Any) -> str:
