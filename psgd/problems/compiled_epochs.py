@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import scipy.sparse
 
+from psgd.compiling import compiled
 from psgd.core.epoch_worker import CompiledEpoch
 from psgd.core.smg_rules import scalar_step
 from psgd.problems import least_squares, logistic
@@ -38,12 +39,12 @@ def _epoch(slope: Any, penalty_gradient: Any, data: Any, state: Any, rows: Any, 
 
 
 # One entry point for each problem: inlined, its functions vectorise, and the disk cache can key on it.
-@numba.njit(cache=True, error_model="numpy")
+@compiled
 def _logistic_epoch(data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
     return _epoch(_logistic_slope, _logistic_penalty, data, state, rows, steps)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled
 def _squares_epoch(data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
     return _epoch(_squares_slope, _squares_penalty, data, state, rows, steps)
 

@@ -1,4 +1,4 @@
-"""`loss.backward()` for a loss of one number, without the 10 µs that its argument checks take."""
+"""`output.backward(slope)`, without the 10 µs that its argument checks take."""
 
 import functools
 
@@ -12,5 +12,6 @@ def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.T
     return torch.ones(shape, dtype=dtype, device=device)
 
 
-def backpropagate(loss: torch.Tensor) -> None:
-    _run_backward((loss,), (_one(loss.shape, loss.dtype, loss.device),), False, False, (), True, True)
+def backpropagate(output: torch.Tensor, slope: torch.Tensor | None = None) -> None:
+    slope = _one(output.shape, output.dtype, output.device) if slope is None else slope
+    _run_backward((output,), (slope,), False, False, (), True, True)

@@ -33,6 +33,7 @@ def suits_channels_last(problem: TorchProblem, optimizer: Any) -> bool:
 
 def _trial(objective: TorchObjective) -> float:
     """Run a job, and return a loss in eval mode, where dropout's masks cannot differ with the format."""
+    objective.tries_stack = False  # it is the model's own code that is on trial
     rows = np.arange(min(_TRIAL_ROWS, objective.samples))
     worker = Worker(objective, Sampler([rows], _TRIAL_ROWS, "ig", 0), rows, 0)
     read = Vector(objective.layout)

@@ -13,17 +13,17 @@ from psgd.core.layout import Vector
 from psgd.core.objective import Objective, Weights
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
-from psgd.pytorch import fast_linear
 from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
 from psgd.pytorch.figures import figures
 from psgd.pytorch.first_pass import first_pass
 from psgd.pytorch.flat_model import DENSE, FlatModel
-from psgd.pytorch.layer_stack import LayerStack, layer_stack
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.modes import for_training, in_modes, modes_of
 from psgd.pytorch.problem import TorchProblem
+from psgd.pytorch.stacks.stack import LayerStack, layer_stack
+from psgd.pytorch.substitutes import faster_functions
 from psgd.pytorch.tensors import to_array, to_tensor
 
 _CHECKED_JOB = 3  # by when a moving average of the weights has begun to move
@@ -38,7 +38,7 @@ class TorchObjective(Objective):
         self.evaluation_batch = batch_size
         self._wanted_device, self._loss = device, Loss(problem)
         self._stack: LayerStack | None = None
-        self._evaluating = False
+        self.tries_stack, self._evaluating = True, False
         float_dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         self._train = Batches(problem.train_data, problem.collate_fn, float_dtype)
         self._test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, float_dtype)
@@ -105,7 +105,7 @@ class TorchObjective(Objective):
             lent(criterion),
             torch.random.fork_rng(devices=[]),
             torch.enable_grad(),
-            fast_linear.fast_linear(),
+            faster_functions(),
         ):
             self._training_modes, self._jobs = modes_of(self.model), 0
             criterion.to(self._loss.device)
@@ -129,11 +129,9 @@ class TorchObjective(Objective):
 
     def bind(self, read: Vector, result: Vector) -> None:
         self._binding = Binding(self.flat, read, result, self._loss.device)
-        gradients = dict(zip(map(id, self.flat.parameters), self._binding.gradients, strict=True))
-        products = self.evaluation_batch * max(parameter.numel() for parameter in self.flat.parameters)
-        if self._loss.device is CPU and not (fast_linear.pays_here() and products >= fast_linear.LEAST_PRODUCTS):
-            self._stack = layer_stack(self.model, self.problem.loss_fn, gradients)
-        self.uses_global_generators = not (self._stack and self._train.is_plain)
+        self._stack = self._layer_stack() if self.tries_stack and self._loss.device is CPU else None
+        runs_users_code = not self._train.is_plain or bool(self.problem.metrics or self.problem.evaluate)
+        self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
         result.marks.fill(DENSE)  # as a stack's gradients are
 
     def seed(self, seed: int) -> None:
@@ -144,8 +142,8 @@ class TorchObjective(Objective):
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         batch = self._train[rows]
-        if self._stack and self._stack.takes(batch):
-            return self._stack.gradient(*batch).item()
+        if self._stack and not self._evaluating and (steps := self._stack.steps_for(batch)):
+            return self._stack.gradient(steps, *batch)
         self._binding.before_job()
         loss = self._evaluated_loss(batch) if self._evaluating else self._training_loss(batch)
         if not loss.requires_grad:
@@ -156,6 +154,15 @@ class TorchObjective(Objective):
 
     def measure(self, rows: np.ndarray) -> Mapping[str, float]:
         return figures(self._loss, self._train, rows, self._test, self.evaluation_batch)
+
+    def _layer_stack(self) -> LayerStack | None:
+        gradients = dict(zip(map(id, self.flat.parameters), self._binding.gradients, strict=True))
+        stack = layer_stack(self.model, self.problem.loss_fn, gradients)
+        if stack:
+            with suppress(Exception):  # a job will meet it again and report it
+                # Whatever the steps need is loaded now, before the clock starts.
+                stack.steps_for(self._train[np.arange(min(self.evaluation_batch, self.samples))])
+        return stack
 
     def _training_loss(self, batch: Any) -> torch.Tensor:
         self._jobs += 1

@@ -1,6 +1,14 @@
+from unittest import mock
+
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
+
+from psgd.core.layout import Vector
+from psgd.pytorch.binding import cutter
+from psgd.pytorch.objective import TorchObjective
+from psgd.pytorch.stacks.stack import LayerStack
 
 
 def blobs(count, dtype=torch.float32, seed=0):
@@ -43,3 +51,16 @@ def plain_loop(
         loss(model(inputs), targets).backward()
         optimizer.step()
         after_step(step)
+
+
+def gradient_of(problem, channels_last=False):
+    """Each parameter's gradient on all rows as a worker computes it, and whether it came from a layer stack."""
+    rows = np.arange(len(problem.train_data[0]))
+    objective = TorchObjective(problem, len(rows), channels_last, "cpu", None)
+    read, result = Vector(objective.layout), Vector(objective.layout)
+    objective.pack(read)
+    spying = mock.patch.object(LayerStack, "gradient", autospec=True, side_effect=LayerStack.gradient)
+    with objective.borrowed(), spying as spy:
+        objective.bind(read, result)
+        objective.gradient(rows, None)
+    return objective.flat.parameter_views(cutter(result.raw)), spy.called

@@ -5,16 +5,18 @@ from torch.nn import functional
 
 import psgd
 from psgd.pytorch import fast_linear
+from psgd.pytorch.substitutes import faster_functions
+from tests.pytorch.models import gradient_of
 from tests.support import simulate
 
 
 @pytest.fixture(autouse=True)
 def products(monkeypatch):
     """Takes the detour on any processor and at any size, and counts its products."""
-    calls, product = [], fast_linear._times_transposed
+    calls, product = [], fast_linear.times_transposed
     monkeypatch.setattr(fast_linear, "pays_here", lambda: True)
     monkeypatch.setattr(fast_linear, "LEAST_PRODUCTS", 1)
-    monkeypatch.setattr(fast_linear, "_times_transposed", lambda *operands: calls.append(1) or product(*operands))
+    monkeypatch.setattr(fast_linear, "times_transposed", lambda *operands: calls.append(1) or product(*operands))
     return calls
 
 
@@ -47,10 +49,19 @@ def test_gradients_are_those_of_the_stock_layer(loss_of, is_routed, products):
     inputs = torch.randn(5, 3, 8, requires_grad=True)
     wanted = [inputs, *model.parameters(), *attention.parameters()]
     expected = torch.autograd.grad(loss_of(model, inputs), wanted, materialize_grads=True)
-    with fast_linear.fast_linear():
+    with faster_functions():
         found = torch.autograd.grad(loss_of(model, inputs), wanted, materialize_grads=True)
     torch.testing.assert_close(found, expected)
     assert bool(products) == is_routed
+
+
+def test_a_stack_gets_the_same_gradient_from_it(products):
+    torch.manual_seed(0)
+    model, data = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 2)), (torch.randn(8, 6), torch.randn(8, 2))
+    expected = torch.autograd.grad(functional.mse_loss(model(data[0]), data[1]), list(model.parameters()))
+    found, is_direct = gradient_of(psgd.TorchProblem(model, nn.MSELoss(), data))
+    torch.testing.assert_close(found, list(expected))
+    assert is_direct and len(products) == 5
 
 
 def test_a_run_uses_it_replays_and_puts_the_stock_function_back(products):

@@ -1,0 +1,79 @@
+"""A convolution as a step, alone or with the max-pooling that follows it. Both run channels-last."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.modules.utils import _pair
+
+from psgd.pytorch.stacks.recording import Call
+from psgd.pytorch.stacks.steps import Step, Weights
+
+LEAST_PRODUCTS = 1 << 21  # multiplications in a layer; below this, loading the kernel takes longer than it saves
+_LARGEST_IMAGE = 1 << 18  # numbers; the kernel reads an image once for each filter, so it must stay in the cache
+_LAST = torch.channels_last
+_backward = torch.ops.aten.convolution_backward.default
+
+
+class _Geometry(NamedTuple):
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+
+
+def _geometry(
+    weight: Tensor, bias: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> _Geometry:
+    if isinstance(padding, str):
+        reaches = zip(weight.shape[2:], _pair(dilation), strict=True)
+        padding = [(size - 1) * gap // 2 for size, gap in reaches] if padding == "same" else 0
+    return _Geometry(_pair(stride), _pair(padding), _pair(dilation), groups)
+
+
+def is_evenly_padded(call: Call) -> bool:
+    """`padding="same"` pads one side more than the other when a filter's size is even."""
+    is_same = any(isinstance(value, str) and value == "same" for value in (*call.arguments, *call.keywords.values()))
+    return not is_same or all(size % 2 for size in call.arguments[0].shape[2:])
+
+
+def convolution(call: Call, weights: Weights) -> Step:
+    weight, bias, by_weight, by_bias, is_first = weights
+    stride, padding, dilation, groups = geometry = _geometry(*call.arguments, **call.keywords)
+    settings = ([len(weight)], stride, padding, dilation, False, [0, 0], groups, [not is_first, True, bias is not None])
+
+    def backward(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        by_input, weight_slope, bias_slope = _backward(slope, x, weight.to(memory_format=_LAST), *settings)
+        by_weight.copy_(weight_slope)
+        if by_bias is not None:
+            by_bias.copy_(bias_slope)
+        return by_input
+
+    return Step(lambda x: torch.conv2d(x, weight.to(memory_format=_LAST), bias, *geometry), backward)
+
+
+def pooling_pays(call: Call, pooling: Call) -> bool:
+    """The kernel has one thread, so torch's own overtakes it with more."""
+    geometry, weight = _geometry(*call.arguments, **call.keywords), call.arguments[0]
+    return (
+        (geometry.dilation, geometry.groups, weight.dtype, torch.get_num_threads()) == ((1, 1), 1, torch.float32, 1)
+        and 3 * pooling.output_shape.numel() <= call.output_shape.numel()
+        and call.input_shape[1:].numel() <= _LARGEST_IMAGE
+        and call.output_shape.numel() * weight.shape[1:].numel() >= LEAST_PRODUCTS
+    )
+
+
+def pooled_convolution(call: Call, pooling: Call, weights: Weights) -> Step:
+    from psgd.pytorch.stacks.winners import WinnersGradient  # Numba takes half a second to load
+
+    geometry, convolve = _geometry(*call.arguments, **call.keywords), convolution(call, weights).forward
+    gradient = WinnersGradient(weights, call.input_shape, call.output_shape, geometry.stride, geometry.padding)
+    keywords = pooling.keywords | {"return_indices": True}
+    winners: list[Tensor] = []
+
+    def forward(x: Tensor) -> Tensor:
+        pooled, *winners[:] = functional.max_pool2d(convolve(x), *pooling.arguments, **keywords)
+        return pooled
+
+    return Step(forward, lambda slope, x, y: gradient(slope, x, winners.pop()))

@@ -1,0 +1,125 @@
+"""The gradient of a convolution that is max-pooled, from the windows' winners alone.
+
+Only the largest value of a window has a slope. Torch spreads those over a tensor of zeros and convolves all of
+it, which for windows of 2×2 is four times the arithmetic. With s the slope of filter f's winner at some place:
+
+    by_weight[f] += s × the input's patch at that place        by_input's patch at that place += s × weight[f]
+
+Channels-last, each row of a patch is contiguous, and is cut into pieces of one vector each. A row's last piece
+overhangs it. In `by_weight` that part is ignored, and in `weight` it holds zeros.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from psgd.compiling import compiled
+from psgd.pytorch.stacks.pieces import LANES, PIECES, add_pieces
+from psgd.pytorch.stacks.steps import Weights
+
+_at = np.uint64  # an unsigned index spares the check for a negative one
+
+# The kernels take flat vectors of padded images and filters. `in_patch` and `in_filter` are the offsets of a
+# patch's and a filter's pieces, and `corners` those of the patches within an image.
+
+
+@compiled
+def _by_weight(out: Any, in_filter: Any, images: Any, in_patch: Any, corners: Any, slope: Any, winners: Any) -> None:
+    count, windows, filters = slope.shape
+    starts, factors = np.empty(windows, np.int64), np.empty(windows, np.float32)
+    for image in range(count):
+        image_start = image * ((len(images) - LANES) // count)
+        for f in range(filters):
+            filter_start, found = f * len(in_filter) * LANES, 0
+            for window in range(windows):
+                starts[_at(found)] = image_start + corners[_at(winners[image, window, f])]
+                factors[_at(found)] = slope[image, window, f]
+                found += slope[image, window, f] != 0  # half are zero behind a ReLU, too many for a branch
+            for piece in range(0, len(in_patch), PIECES):
+                add_pieces(out, filter_start, in_filter, images, in_patch, piece, starts, factors, 0, found)
+
+
+@compiled
+def _by_input(out: Any, in_patch: Any, weight: Any, in_filter: Any, corners: Any, slope: Any, winners: Any) -> None:
+    count, windows, filters = slope.shape
+    starts, factors = np.empty(windows * filters, np.int64), np.empty(windows * filters, np.float32)
+    begins, ends = np.empty_like(corners), np.empty_like(corners)
+    for image in range(count):
+        image_start = image * ((len(out) - LANES) // count)
+        # A counting sort of the winners by their place.
+        ends[:] = total = 0
+        for place in winners[image].flat:
+            ends[_at(place)] += 1
+        for place in range(len(corners)):
+            begins[place], ends[place], total = total, total, total + ends[place]
+        for window in range(windows):
+            for f in range(filters):
+                end = ends[_at(winners[image, window, f])]
+                starts[_at(end)], factors[_at(end)] = f * len(in_filter) * LANES, slope[image, window, f]
+                ends[_at(winners[image, window, f])] += slope[image, window, f] != 0
+        for piece in range(0, len(in_patch), PIECES):
+            for place in range(len(corners)):
+                patch_start, begin, end = image_start + corners[place], begins[place], ends[place]
+                add_pieces(out, patch_start, in_patch, weight, in_filter, piece, starts, factors, begin, end)
+
+
+class WinnersGradient:
+    """For one convolution, whose input and output have these shapes."""
+
+    def __init__(
+        self, weights: Weights, inputs: torch.Size, outputs: torch.Size, stride: Sequence[int], padding: Sequence[int]
+    ) -> None:
+        self._weights = weights
+        (count, channels, height, width), (filters, _, rows, columns) = inputs, weights.weight.shape
+        line = (width + 2 * padding[1]) * channels
+        image = (height + 2 * padding[0]) * line
+        down, across = np.arange(outputs[2]) * stride[0] * line, np.arange(outputs[3]) * stride[1] * channels
+        self._corners = np.add.outer(down, across).ravel()
+        in_patch = np.add.outer(np.arange(rows) * line, np.arange(0, columns * channels, LANES))
+        self._in_patch = np.pad(in_patch.ravel(), (0, -in_patch.size % PIECES))
+        self._in_filter = np.arange(len(self._in_patch)) * LANES
+        filter_size, filter_row = len(self._in_filter) * LANES, in_patch.shape[1] * LANES
+        first_pixel = padding[0] * line + padding[1] * channels
+        self._images = _Padded(count * image + LANES, inputs, (image, 1, line, channels), first_pixel)
+        self._filters = _Padded(filters * filter_size, weights.weight.shape, (filter_size, 1, filter_row, channels), 0)
+        nothing = np.zeros(0, np.float32)
+        no_winners = (self._corners, nothing.reshape(0, 0, 0), np.zeros((0, 0, 0), np.int64))
+        for kernel in (_by_weight, _by_input):  # loaded now, before the clock starts
+            kernel(nothing, self._in_patch, nothing, self._in_patch, *no_winners)
+
+    def __call__(self, slope: Tensor, x: Tensor, winners: Tensor) -> Tensor:
+        """Write the gradients of the weights, and return the slope by the input."""
+        weight, _, by_weight, by_bias, is_first = self._weights
+        slope, winners = (each.permute(0, 2, 3, 1).flatten(1, 2).contiguous() for each in (slope, winners))
+        if by_bias is not None:
+            torch.sum(slope.flatten(0, 1), 0, out=by_bias)
+        found = (self._corners, slope.numpy(), winners.numpy())
+        out, filters = self._filters.zeros()
+        _by_weight(out, self._in_filter, self._images.holding(x), self._in_patch, *found)
+        by_weight.copy_(filters)
+        if is_first:
+            return slope
+        out, by_input = self._images.zeros()
+        _by_input(out, self._in_patch, self._filters.holding(weight), self._in_filter, *found)
+        return by_input
+
+
+class _Padded(NamedTuple):
+    """Where a tensor lies in a flat vector that is zero elsewhere."""
+
+    size: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    def zeros(self) -> tuple[np.ndarray, Tensor]:
+        flat = torch.zeros(self.size, dtype=torch.float32)
+        return flat.numpy(), flat.as_strided(self.shape, self.strides, self.offset)
+
+    def holding(self, tensor: Tensor) -> np.ndarray:
+        flat, view = self.zeros()
+        view.copy_(tensor)
+        return flat

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from psgd.pytorch.substitutes import faster_functions
+
+STOCK = functional.dropout
+
+
+@pytest.fixture(autouse=True)
+def substituted():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with faster_functions():
+        yield
+    torch.set_num_threads(threads)
+    assert functional.dropout is STOCK
+
+
+def seeded(function, *arguments, **keywords):
+    torch.manual_seed(1)
+    return function(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9])
+def test_each_number_is_dropped_independently_and_the_rest_are_scaled(p):
+    ones = torch.ones(999, 1001, requires_grad=True)
+    first, second = seeded(functional.dropout, ones, p), functional.dropout(ones, p)
+    assert not first.equal(seeded(STOCK, ones, p))
+    assert first.unique().tolist() == [0, pytest.approx(1 / (1 - p))]
+    assert torch.autograd.grad(first.sum(), ones)[0].equal(first)
+    dropped = (first == 0).flatten()
+    for events, chance in (dropped, p), (dropped[1::2] & dropped[:-1:2], p * p), (first + second == 0, p * p):
+        expected = events.numel() * chance
+        assert abs(events.sum() - expected) < 5 * expected**0.5
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.permute(0, 2, 3, 1), lambda x: x[:, ::2, 1:], lambda x: x[:1].expand(9, -1, -1, -1)]
+)
+def test_any_strides_will_do(view):
+    inputs = view(torch.rand(4, 10, 30, 30) + 1)
+    ratios = functional.dropout(inputs, 0.5) / inputs
+    assert ratios.unique().tolist() == [0, 2] and abs(ratios.mean() - 1) < 0.05
+    assert not ratios[0].equal(ratios[1])
+
+
+def test_in_place_and_under_checkpointing_the_mask_is_the_same():
+    inputs = torch.randn(100, 100, requires_grad=True)
+    expected = seeded(functional.dropout, inputs)
+    copy = inputs.detach().clone()
+    assert seeded(functional.dropout, copy, inplace=True) is copy and copy.equal(expected)
+    again = seeded(checkpoint, lambda x: functional.dropout(x).square(), inputs, use_reentrant=False)
+    assert torch.autograd.grad(again.sum(), inputs)[0].equal(4 * expected)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (torch.ones(100, 100), 0.5, False),
+        (torch.ones(100, 100), 0.0),
+        (torch.ones(100, 100), 1.0),
+        (torch.ones(100, 100, dtype=torch.bfloat16),),
+        (torch.ones(10, 10),),
+    ],
+)
+def test_all_else_is_left_to_torch(arguments):
+    assert seeded(functional.dropout, *arguments).equal(seeded(STOCK, *arguments))
