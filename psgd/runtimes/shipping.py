@@ -18,7 +18,7 @@ from psgd.problems.loading import is_torch_problem
 from psgd.runtimes import parcel
 
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
-_PSGD = Path(__file__).parents[1]
+_PSGD = str(Path(__file__).parents[1])
 # Not all of sys.prefix, which may be /usr, or a project that is its own virtual environment.
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PSGD)
 
