@@ -23,7 +23,7 @@ def is_stock(loss_fn: Any) -> bool:
 
 
 def with_slope(loss_fn: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor], tuple[Tensor, Any]]:
-    """The commonest two, with their default settings, need no graph."""
+    """The commonest three, with their default settings, need no graph."""
     one = torch.ones((), dtype=dtype)
 
     def any_loss(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
@@ -38,17 +38,29 @@ def with_slope(loss_fn: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor], t
         loss = torch._C._nn.mse_loss(outputs, targets, _MEAN)  # type: ignore[arg-type]
         return loss, _aten.mse_loss_backward.default(one, outputs, targets, _MEAN)
 
+    def likelihood(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
+        if not _are_labels(outputs, targets):
+            return any_loss(outputs, targets)
+        loss, count = _aten.nll_loss_forward.default(outputs, targets, None, _MEAN, _IGNORED_LABEL)
+        return loss, _aten.nll_loss_backward.default(one, outputs, targets, None, _MEAN, _IGNORED_LABEL, count)
+
     def cross_entropy(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
-        if outputs.ndim != 2 or targets.shape != outputs.shape[:1] or targets.dtype != torch.int64:
+        if not _are_labels(outputs, targets):
             return any_loss(outputs, targets)
         logs = outputs.log_softmax(1)
-        loss, count = _aten.nll_loss_forward.default(logs, targets, None, _MEAN, _IGNORED_LABEL)
-        slope = _aten.nll_loss_backward.default(one, logs, targets, None, _MEAN, _IGNORED_LABEL, count)
+        loss, slope = likelihood(logs, targets)
         return loss, torch._log_softmax_backward_data(slope, logs, 1, dtype)
 
-    if _is_default(loss_fn, nn.MSELoss, functional.mse_loss):
-        return squared_error
-    return cross_entropy if _is_default(loss_fn, nn.CrossEntropyLoss, functional.cross_entropy) else any_loss
+    direct = {
+        (nn.MSELoss, functional.mse_loss): squared_error,
+        (nn.NLLLoss, functional.nll_loss): likelihood,
+        (nn.CrossEntropyLoss, functional.cross_entropy): cross_entropy,
+    }
+    return next((way for forms, way in direct.items() if _is_default(loss_fn, *forms)), any_loss)
+
+
+def _are_labels(outputs: Tensor, targets: Tensor) -> bool:
+    return outputs.ndim == 2 and targets.shape == outputs.shape[:1] and targets.dtype == torch.int64
 
 
 def _is_default(loss_fn: Any, kind: Any, function: Any) -> bool:

@@ -21,6 +21,9 @@ class Call(NamedTuple):
     input_shape: torch.Size
     output_shape: torch.Size
 
+    def on(self, x: Tensor) -> Tensor:
+        return self.function(x, *self.arguments, **self.keywords)
+
     @property
     def tensors(self) -> list[Tensor]:
         return [value for value in (*self.arguments, *self.keywords.values()) if isinstance(value, Tensor)]

@@ -61,7 +61,7 @@ class LayerStack:
         while calls:
             call = calls.pop(0)
             if call.name not in _WITH_PARAMETERS:
-                step = steps.without_parameters(call)
+                step = steps.WITHOUT_PARAMETERS[call.name](call)
                 yield step._replace(backward=lambda slope, x, y: slope) if is_first else step
                 continue
             weights, is_first = Weights.of(call, self._gradients, is_first), False

@@ -36,35 +36,41 @@ class Weights(NamedTuple):
         )
 
 
-_ACTIVATIONS = {
-    "tanh": Step(torch.tanh, lambda slope, x, y: _aten.tanh_backward.default(slope, y)),
-    "sigmoid": Step(torch.sigmoid, lambda slope, x, y: _aten.sigmoid_backward.default(slope, y)),
-    "relu": Step(torch.relu, lambda slope, x, y: _aten.threshold_backward.default(slope, y, 0)),
-    "silu": Step(torch._C._nn.silu, lambda slope, x, y: _aten.silu_backward.default(slope, x)),
-}
-_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous")
-_LEFT_TO_AUTOGRAD = (
-    "gelu", "elu", "leaky_relu", "softmax", "log_softmax", "dropout", "dropout2d",
-    "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d",
-)  # fmt: skip
-WITHOUT_PARAMETERS = (*_ACTIVATIONS, *_RESHAPES, *_LEFT_TO_AUTOGRAD)
+def _reshape(call: Call) -> Step:
+    before, after = tuple(call.input_shape), tuple(call.output_shape)
+    return Step(lambda x: x.reshape(after), lambda slope, x, y: slope.reshape(before))
 
 
-def without_parameters(call: Call) -> Step:
-    if call.name in _RESHAPES:
-        before, after = tuple(call.input_shape), tuple(call.output_shape)
-        return Step(lambda x: x.reshape(after), lambda slope, x, y: slope.reshape(before))
-    return _ACTIVATIONS.get(call.name) or _through_autograd(call)
+def _dropout(call: Call) -> Step:
+    masks: list[Tensor] = []
+
+    def forward(x: Tensor) -> Tensor:
+        masks[:] = [call.on(torch.ones_like(x))]
+        return x * masks[0]
+
+    return Step(forward, lambda slope, x, y: slope * masks.pop())
+
+
+def _gelu(call: Call) -> Step:
+    return Step(call.on, lambda slope, x, y: _aten.gelu_backward.default(slope, x, **call.keywords))
+
+
+def _log_softmax(call: Call) -> Step:
+    axis = call.arguments[0] if call.arguments else call.keywords.get("dim")
+    if not isinstance(axis, int):
+        return _through_autograd(call)
+    return Step(
+        lambda x: x.log_softmax(axis), lambda slope, x, y: torch._log_softmax_backward_data(slope, y, axis, y.dtype)
+    )
 
 
 def _through_autograd(call: Call) -> Step:
     """A graph of this one call."""
-    function, arguments, keywords = call.function, call.arguments, call.keywords
     graph: list[Tensor] = []
 
     def forward(x: Tensor) -> Tensor:
         leaf = x.detach().requires_grad_()
-        graph[:] = leaf, function(leaf, *arguments, **keywords)
+        graph[:] = leaf, call.on(leaf)
         return graph[1].detach()
 
     def backward(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -72,6 +78,20 @@ def _through_autograd(call: Call) -> Step:
         return graph.pop().grad  # type: ignore[return-value]
 
     return Step(forward, backward)
+
+
+WITHOUT_PARAMETERS: dict[str, Callable[[Call], Step]] = {
+    "tanh": lambda call: Step(torch.tanh, lambda slope, x, y: _aten.tanh_backward.default(slope, y)),
+    "sigmoid": lambda call: Step(torch.sigmoid, lambda slope, x, y: _aten.sigmoid_backward.default(slope, y)),
+    "relu": lambda call: Step(torch.relu, lambda slope, x, y: _aten.threshold_backward.default(slope, y, 0)),
+    "silu": lambda call: Step(call.on, lambda slope, x, y: _aten.silu_backward.default(slope, x)),
+    "gelu": _gelu,
+    "log_softmax": _log_softmax,
+    **dict.fromkeys(("dropout", "dropout2d"), _dropout),
+    **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"), _reshape),
+    **dict.fromkeys(("elu", "leaky_relu", "softmax"), _through_autograd),
+    **dict.fromkeys(("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"), _through_autograd),
+}
 
 
 def linear(call: Call, weights: Weights) -> Step:
