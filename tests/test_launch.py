@@ -13,7 +13,7 @@ import torch
 import psgd
 from psgd.runtimes.threads import fair_shares
 from tests.pytorch.models import blobs, plain_loop, small_cnn
-from tests.support import PSGD, Command, Line, applied, audit, mpiexec, run_command
+from tests.support import PSGD, ROOT, Command, Line, applied, audit, mpiexec, run_command
 
 ENDLESS = ["train", "quadratic", "--updates", "100000000", "--worker-time", "0.002", "--out", "run"]
 
@@ -187,6 +187,17 @@ def test_killing_the_ranks_parent_as_they_start_leaves_nothing_behind():
         command.until(lambda: ranks.extend(p for p in command.processes() if "-P" in p.cmdline()[:2]) or ranks)
         ranks[0].parent().kill()
         assert command.finish(timeout=10) == 1
+
+
+def test_a_rank_that_exits_before_it_starts_fails_the_run_with_its_last_words():
+    Path("sitecustomize.py").write_text("""
+import os
+if "1" in map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK")):
+    os.write(2, b"a broken installation\\n")
+    os._exit(1)
+""")
+    command = run_command([*PSGD, *ENDLESS, "--workers", "1"], timeout=30, PYTHONPATH=f"{Path.cwd()}:{ROOT}")
+    assert command.status == 1 and "a broken installation" in command.stderr
 
 
 def test_without_restarts_a_kill_fails_the_run_and_a_resume_may_change_the_workers():

@@ -17,6 +17,8 @@ import psutil
 from psgd.errors import InputError
 from psgd.runtimes.launch_environment import for_own_ranks
 
+_SECONDS_TO_FORK = 2.0  # since the last rank became known, by when all have their processes
+
 
 class _Rank(NamedTuple):
     process: psutil.Process
@@ -33,6 +35,7 @@ class Mpiexec:
         if home != sysconfig.get_path("purelib"):  # so that the ranks run this psgd and no other
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
         self.ranks: dict[int, _Rank] = {}  # those that are known so far
+        self._size, self._last_added = ranks, 0.0
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         # In a session of its own, Ctrl-C reaches only this process, which lets the server save first.
         self._process = subprocess.Popen(
@@ -42,6 +45,7 @@ class Mpiexec:
     def add_rank(self, rank: int, pid: int) -> None:
         process = psutil.Process(pid)
         self.ranks[rank] = _Rank(process, process.ppid())
+        self._last_added = time.monotonic()
 
     def dying_ranks(self) -> set[int]:
         """With the dead. A process loses its memory first, and mpiexec may kill others before its files are closed."""
@@ -56,7 +60,9 @@ class Mpiexec:
         """Why the job can get no further, or None while it can."""
         if self._process.poll() is not None:
             return f"mpiexec ended with status {self._process.returncode}"
-        return "mpiexec's helper process was killed" if self._has_orphans() else None
+        if self._has_orphans():
+            return "mpiexec's helper process was killed"
+        return "a rank ended before it could start" if self._lacks_ranks() else None
 
     def last_words(self) -> list[str]:
         """The lines of the log, once mpiexec has had a moment to explain a death."""
@@ -91,6 +97,14 @@ class Mpiexec:
                 return any(process.ppid() != parent or parent == 1 for process, parent in self.ranks.values())
             helpers = psutil.Process(self._process.pid).children()
             return any(helper.status() == psutil.STATUS_ZOMBIE and "proxy" in helper.name() for helper in helpers)
+        return False
+
+    def _lacks_ranks(self) -> bool:
+        """MPICH's mpiexec also lets the others wait for ever for a rank that exits before MPI_Init."""
+        if 0 < len(self.ranks) < self._size and time.monotonic() > self._last_added + _SECONDS_TO_FORK:
+            with suppress(psutil.Error):
+                siblings = psutil.Process(next(iter(self.ranks.values())).first_parent).children()
+                return sum(sibling.status() != psutil.STATUS_ZOMBIE for sibling in siblings) < self._size
         return False
 
     def _has_exited(self, seconds: float) -> bool:

@@ -6,6 +6,7 @@ A data set's subprocesses may import this module again, so its top level must no
 import gc
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -81,6 +82,7 @@ def main(address: str) -> None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     except (EOFError, OSError):  # the parent is dead, and could not tidy up
         shutil.rmtree(os.path.dirname(address), ignore_errors=True)
+        signal.alarm(_SECONDS_AS_ORPHAN)  # MPI_Init never returns if a rank is missing
         from psgd.runtimes.mpi.process import PROCESS
 
         PROCESS.join()  # the others may be within MPI_Init, and would leave its files if they died there
