@@ -19,7 +19,7 @@ _MAPPED_FROM = 1 << 16  # bytes
 _TRAILER = 8  # bytes, which say where the table of contents starts
 
 
-class _Pickler(cloudpickle.Pickler):
+class ProblemPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, buffer_callback: Any) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._reduce_torch: Any = None
@@ -40,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def dumps(content: Any) -> bytes:
     """The same pickle in one piece, for `pickle.loads`."""
-    _Pickler(pickled := io.BytesIO(), None).dump(content)
+    ProblemPickler(pickled := io.BytesIO(), None).dump(content)
     return pickled.getvalue()
 
 
@@ -57,7 +57,7 @@ def pack(content: Any) -> int:
                 spans.append(slice(start, start + file.write(buffer.raw())))
                 return False
 
-            _Pickler(pickled, keep_in_pickle).dump(content)
+            ProblemPickler(pickled, keep_in_pickle).dump(content)
             contents_at = file.tell()
             pickle.dump((spans, pickled.getvalue()), file)
             file.write(contents_at.to_bytes(_TRAILER))

@@ -162,6 +162,13 @@ def test_a_notebooks_class_still_sees_its_variables_after_a_sweep():
         assert run.initial_weights["x"][0] == first
 
 
+def test_a_metric_with_an_options_name_keeps_a_column():
+    problem = Line()
+    problem.evaluate = lambda x: {"beta": 7.0}
+    results = psgd.sweep({"problem": problem, "simulate": True, "updates": 4}, out="s", processes=1).results
+    assert results[["beta", "last_beta"]].values.tolist() == [[0.5, 7.0]]
+
+
 def test_cells_share_a_built_in_problems_data(monkeypatch):
     from psgd.problems import quadratic
 

@@ -37,7 +37,7 @@ def copied(value: Any) -> Any:
     """
     classes: dict[int, type] = {}
 
-    class Writer(parcel._Pickler):
+    class Writer(parcel.ProblemPickler):
         def persistent_id(self, part: Any) -> int | None:
             if not isinstance(part, type):
                 return None

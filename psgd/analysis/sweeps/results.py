@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.targets import Target, read_target
-from psgd.config import LENGTHS
+from psgd.config import FIELDS, LENGTHS
 from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED
 from psgd.errors import InputError
 from psgd.runs.run import Run, load_run
@@ -60,7 +60,7 @@ class CellResult:
             for key, value in self.options.items()
             if key not in _NOT_IN_ROWS and (value is not None or key == "max_delay")
         }
-        figures = {name: value for name, value in self.summary.items() if name not in options and name != "workers"}
+        figures = {_column_of_figure(name): value for name, value in self.summary.items() if name != "workers"}
         names = {"variant": self.variant, "folder": f"cells/{self.folder}"}
         return figures | {"reason": self.short_reason} | options | names
 
@@ -68,6 +68,12 @@ class CellResult:
 def column_of(option: str) -> str:
     """The summary has `updates` and `epochs` too, so the limits are `max_updates` and `max_epochs`."""
     return f"max_{option}" if option in LENGTHS else option
+
+
+def _column_of_figure(name: str) -> str:
+    """A user's metric may have an option's name, as a VAE's `beta` does."""
+    is_taken = name in ("problem", "variant", "folder") or (name in FIELDS and name not in LENGTHS)
+    return f"last_{name}" if is_taken else name
 
 
 def columns_of(cells: Sequence[CellResult]) -> list[str]:
