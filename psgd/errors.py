@@ -36,6 +36,7 @@ class ReplayMismatch(PsgdError, RuntimeError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+    by_letters = {choice.lstrip("-"): choice for choice in choices}  # the dashes would make any two flags alike
+    nearest = difflib.get_close_matches(str(name).lstrip("-"), by_letters, n=1)
+    advice = f"did you mean {by_letters[nearest[0]]!r}?" if nearest else f"choose from {', '.join(choices)}"
     return InputError(f"unknown {kind} {name!r}; {advice}")

@@ -104,7 +104,7 @@ function = instance(Callable, "a function")
 
 
 def path(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fsdecode(value):
         raise Expected("a path")
     return os.path.abspath(os.path.expanduser(value))
 
@@ -124,7 +124,8 @@ def literal(word: str) -> Any:
 
 def keywords(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
-        return dict(value)
+        # NumPy's scalars, as a grid of values gives them, would be recorded as objects that no replay can rebuild.
+        return {key: item.item() if getattr(item, "ndim", None) == 0 else item for key, item in value.items()}
     pairs = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(pair, str) and "=" in pair for pair in pairs):
         raise Expected("KEY=VALUE")

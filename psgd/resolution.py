@@ -68,7 +68,7 @@ def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def imposed_delay(spec: str) -> tuple[int, int]:
     """The least and the greatest delay that `--delay` draws."""
-    count = read.whole(0)
+    count = read.whole(0, 10**9)
     laws: dict[str, Callable[..., tuple[int, int]]] = {
         "fixed": lambda delay: (count(delay), count(delay)),
         "uniform": lambda delay: (0, count(delay)),
@@ -101,6 +101,7 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
     )
     refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
            "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
+    refuse(options.sampling == "iid" and options.batch_size > 10**8, "--sampling iid draws at most 10⁸ rows a batch")
     refuse(options.rule_arg and not options.rule, "--rule-arg needs --rule")
     refuse(options.resume and not options.out, "--resume needs --out, the folder of the run")
     if options.synchronous:

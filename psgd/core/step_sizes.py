@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Mapping
 
 from psgd.errors import InputError
-from psgd.parsing import build_from_spec, keywords, positive
+from psgd.parsing import build_from_spec, keywords, positive, real
 
 Schedule = Callable[[int, int], float]
+_factor = real("a factor of at most 1,000", lambda gamma: gamma <= 1000)  # or it overflows before the run diverges
 
 
 def _constant(updates: int | None) -> Schedule:
@@ -16,17 +17,20 @@ def _constant(updates: int | None) -> Schedule:
 
 def _step(updates: int | None, stepsize: float, gamma: float = 0.1) -> Schedule:
     positive(stepsize)
+    _factor(gamma)
     return lambda version, epoch: gamma ** (version // stepsize)
 
 
 def _multistep(updates: int | None, *steps: float, gamma: float = 0.1) -> Schedule:
     if not steps:
         raise TypeError
+    _factor(gamma)
     ordered = sorted(steps)
     return lambda version, epoch: gamma ** bisect.bisect_right(ordered, version)
 
 
 def _exp(updates: int | None, gamma: float) -> Schedule:
+    _factor(gamma)
     return lambda version, epoch: gamma**version
 
 
@@ -55,6 +59,7 @@ def _warmup(updates: int | None, steps: float) -> Schedule:
 
 
 def _exponential(updates: int | None, gamma: float) -> Schedule:
+    _factor(gamma)
     return lambda version, epoch: gamma**epoch
 
 

@@ -20,6 +20,8 @@ def _exponential(rng: np.random.Generator, mean: float) -> Iterator[float]:
 
 def _lognormal(rng: np.random.Generator, mean: float, sigma: float = 1.0) -> Iterator[float]:
     """`sigma` is the standard deviation of the time's logarithm."""
+    if sigma > 10:
+        raise Expected("a sigma of at most 10")
     centre = np.log(positive(mean)) - sigma**2 / 2
     return draws(lambda count: rng.lognormal(centre, sigma, count))
 

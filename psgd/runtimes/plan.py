@@ -224,6 +224,8 @@ def _rule_for(options: Options) -> Rule:
         if ":" not in rule and rule not in RULES:
             raise unknown("rule", rule, RULES)
         rule = RULES.get(rule) or find(rule)
+    if isinstance(rule, type) and not issubclass(rule, Rule):
+        raise InputError(f"--rule must be a psgd.Rule, not {rule.__name__}")
     if callable(rule):
         try:
             inspect.signature(rule).bind(**arguments)

@@ -63,6 +63,11 @@ def test_each_rule_learns_and_replays(rule):
     assert psgd.replay(run, Line()).identical
 
 
+def test_a_rules_argument_from_a_numpy_grid_replays():
+    run = simulate(Line(), rule="dc-asgd", rule_arg={"strength": np.float32(0.1)}, updates=20)
+    assert psgd.replay(run, Line()).identical
+
+
 def test_a_users_rule_sees_the_delay_the_worker_and_the_read():
     seen = []
 
