@@ -30,9 +30,11 @@ class Case(NamedTuple):
 CASES = {
     "mlp": Case("mlp", RIVALS),
     "own-class": Case("own_class", RIVALS),
+    "own-loss": Case("own_loss", RIVALS),
     "synthetic-mlp": Case("mlp", RIVALS[:3]),
     "lenet": Case("lenet", (*RIVALS[:3], *(peer + LAST for peer in RIVALS[1:]))),
     "transformer": Case("transformer", RIVALS),
+    "lstm": Case("lstm", RIVALS),
     "resnet": Case("resnet", (*RIVALS[:3], *(peer + LAST for peer in RIVALS[1:]))),
     "wide": Case("wide", RIVALS),
     "messages": Case("mlp", ("rpc",), {"transport": "messages"}),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
 
 from psgd.problems.lenet import lenet as built_in_lenet
@@ -16,7 +17,7 @@ FASHION = os.environ.get("FASHION", "/usr/share/datasets/fashion-mnist")
 
 class Workload(NamedTuple):
     model: nn.Module
-    loss: nn.Module
+    loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     data: Any
     batch_size: int
 
@@ -34,18 +35,24 @@ def mlp() -> Workload:
 
 
 class _OwnClass(nn.Module):
-    def __init__(self, layers: nn.Module) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.layers = layers
+        self.fc1, self.fc2 = nn.Linear(400, 100), nn.Linear(100, 50)
+        self.fc3, self.fc4 = nn.Linear(50, 20), nn.Linear(20, 10)
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.layers(inputs)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = torch.tanh(self.fc1(x.view(-1, 400)))
+        x = torch.tanh(self.fc2(x))
+        return self.fc4(torch.tanh(self.fc3(x)))
 
 
 def own_class() -> Workload:
-    """`mlp` within a class of the user's, which psgd must leave to autograd."""
-    workload = mlp()
-    return workload._replace(model=_OwnClass(workload.model))
+    return mlp()._replace(model=_OwnClass())
+
+
+def own_loss() -> Workload:
+    """`mlp` under a loss function of the user's, which psgd leaves to autograd."""
+    return mlp()._replace(loss=lambda outputs, targets: functional.mse_loss(outputs, targets))
 
 
 def lenet() -> Workload:
@@ -64,10 +71,30 @@ class _Transformer(nn.Module):
         return self.head(self.layers(self.words(words)).mean(1))
 
 
-def transformer() -> Workload:
-    """525,834 parameters, on sequences of 32 random tokens."""
+def _on_tokens(model: nn.Module) -> Workload:
+    """Sequences of 32 random tokens."""
     words = torch.randint(1000, (20_000, 32))
-    return Workload(_Transformer(), nn.CrossEntropyLoss(), TensorDataset(words, words[:, 0] % 10), 16)
+    return Workload(model, nn.CrossEntropyLoss(), TensorDataset(words, words[:, 0] % 10), 16)
+
+
+def transformer() -> Workload:
+    """525,834 parameters."""
+    return _on_tokens(_Transformer())
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(1000, 128), nn.Linear(256, 10)
+        self.lstm = nn.LSTM(128, 256, batch_first=True)
+
+    def forward(self, words: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(self.words(words))[0][:, -1])
+
+
+def lstm() -> Workload:
+    """525,834 parameters. Nothing in psgd was tuned to it."""
+    return _on_tokens(_Recurrent())
 
 
 def wide() -> Workload:
@@ -94,7 +121,7 @@ class _Residual(nn.Module):
 
 
 def resnet() -> Workload:
-    """ResNet-18 with 10 classes, 11,181,642 parameters, on random 32×32 images."""
+    """ResNet-18 with 10 classes, 11,181,642 parameters, on random 32×32 images. Nothing was tuned to it."""
     widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
     model = nn.Sequential(
         _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), *map(_Residual, widths, widths[1:]),
@@ -122,7 +149,7 @@ def dataset() -> Workload:
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make for make in (mlp, own_class, lenet, transformer, wide, resnet, dataset)
+    make.__name__: make for make in (mlp, own_class, own_loss, lenet, transformer, lstm, wide, resnet, dataset)
 }
 
 
