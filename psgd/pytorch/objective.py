@@ -113,6 +113,7 @@ class TorchObjective(Objective):
                 yield
             finally:
                 vars(self).pop("_binding", None)
+                vars(self).pop("_marks", None)
                 self._stack = None
 
     @contextmanager
@@ -132,7 +133,7 @@ class TorchObjective(Objective):
         self._stack = self._layer_stack() if self.tries_stack and self._loss.device is CPU else None
         runs_users_code = not self._train.is_plain or bool(self.problem.metrics or self.problem.evaluate)
         self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
-        result.marks.fill(DENSE)  # as a stack's gradients are
+        self._marks = result.marks
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed would visit every kind of device, and take 100 times as long.
@@ -143,6 +144,7 @@ class TorchObjective(Objective):
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         batch = self._train[rows]
         if self._stack and not self._evaluating and (steps := self._stack.steps_for(batch)):
+            self._marks.fill(DENSE)  # an evaluation, or a batch of another shape, may have left a layer unused
             return self._stack.gradient(steps, *batch)
         self._binding.before_job()
         loss = self._evaluated_loss(batch) if self._evaluating else self._training_loss(batch)

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.jit._builtins import _register_builtin
 from torch.nn import functional
 
 from psgd.pytorch import fast_dropout, fast_linear
+
+# A callback may script the model meanwhile, and TorchScript must then compile the stock functions.
+_register_builtin(fast_linear.linear, "aten::linear")
+vars(fast_dropout.dropout)["__prepare_scriptable__"] = lambda: vars(fast_dropout.dropout)["__wrapped__"]
 
 
 @contextmanager

@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from psgd.pytorch import fast_linear
 from psgd.pytorch.substitutes import faster_functions
 
 STOCK = functional.dropout
@@ -68,3 +69,11 @@ def test_in_place_and_under_checkpointing_the_mask_is_the_same():
 )
 def test_all_else_is_left_to_torch(arguments):
     assert seeded(functional.dropout, *arguments).equal(seeded(STOCK, *arguments))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_callback_can_script_the_model(monkeypatch):
+    monkeypatch.setattr(fast_linear, "pays_here", lambda: True)
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout()), torch.ones(2, 3)
+    with faster_functions():
+        assert seeded(torch.jit.script(model), inputs).equal(seeded(model, inputs))

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +8,7 @@ from torch import nn
 
 import psgd
 from psgd.pytorch.stacks import convolutions
+from psgd.pytorch.stacks.recording import record
 from psgd.pytorch.stacks.winners import WinnersGradient
 from tests.pytorch.models import gradient_of
 from tests.support import simulate
@@ -67,6 +69,9 @@ def test_the_winners_alone_give_autograds_gradient(seed, from_winners):
         ([nn.Conv2d(4, 4, 3, padding="same"), nn.MaxPool2d(2)], True, 1),
         ([nn.Conv2d(4, 4, 3, padding="valid"), nn.MaxPool2d(2, 1)], True, 0),
         ([nn.Conv2d(4, 4, 3, padding="same", dilation=2), nn.MaxPool2d(2)], True, 0),
+        ([nn.Conv2d(4, 4, 3, padding="same", dilation=(1,)), nn.MaxPool2d(2)], True, 1),
+        ([nn.Conv2d(4, 4, 3, stride=(2,), padding=[1]), nn.MaxPool2d(2)], True, 1),
+        ([nn.Conv2d(4, 32, 1), nn.Conv2d(32, 4, 3, padding=np.uint8(1)), nn.MaxPool2d(2)], True, 1),
         ([nn.Conv2d(4, 4, 3, groups=2), nn.MaxPool2d(2)], True, 0),
         ([nn.Conv2d(4, 4, 3, bias=False), nn.AvgPool2d(2), nn.Tanh(), nn.AdaptiveAvgPool2d(1)], True, 0),
         ([nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.MaxPool2d(2)], False, 0),
@@ -78,6 +83,14 @@ def test_other_convolutions_take_torchs_kernel(layers, is_direct, kernels, from_
     torch.manual_seed(0)
     assert check([nn.Conv2d(2, 4, 3), *layers], torch.randn(3, 2, 12, 14)) == is_direct
     assert len(from_winners) == kernels
+
+
+def test_a_window_that_misses_the_image_is_kept_from_the_kernel():
+    """Torch gives it a winner outside the image."""
+    images = torch.randn(1, 1, 2, 2)
+    for padding, pays in (0, True), (1, False):
+        model = nn.Sequential(nn.Conv2d(1, 1, 1, padding=1 - padding), nn.MaxPool2d(2, 2, padding, dilation=3))
+        assert convolutions.pooling_pays(*record(model, images)) == pays
 
 
 def test_ties_go_to_the_same_winner_as_in_autograd():

@@ -2,6 +2,8 @@ import copy
 import itertools
 import random
 
+import cloudpickle
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import nn
 
 import psgd
 from psgd.pytorch.stacks.stack import LayerStack
+from tests.pytorch.models import gradient_of
 from tests.support import simulate
 
 torch.manual_seed(0)
@@ -24,6 +27,12 @@ def stack(*middle, bias=True):
 def tied():
     shared = nn.Linear(16, 16)
     return stack(shared, nn.Tanh(), shared)
+
+
+def with_one_bias_for_all_outputs():
+    model = stack()
+    model[0].bias.data = torch.tensor(0.1)
+    return model
 
 
 def hooked():
@@ -130,6 +139,11 @@ def trained_both_ways(model, loss, data, direct_jobs):
         (net(lambda self, x: self.last(F.relu(self.first(x.view(-1, WIDTH))))), F.cross_entropy, (IMAGES, LABELS)),
         (net(lambda self, x: self.last(self.features(x.view(x.size(0), -1)))), F.mse_loss, (IMAGES, TARGETS)),
         (net(lambda s, x: s.last(F.dropout(s.first(x), s.share, s.training))), F.mse_loss, (INPUTS, TARGETS)),
+        (
+            net(lambda s, x: s.last(s.first(x.float().view(int(x.size(0)), s.width))), width=np.prod((4, 6))),
+            F.mse_loss,
+            (IMAGES, TARGETS),
+        ),
         (net(only_for_full_batches), F.mse_loss, (INPUTS, TARGETS)),
         (Layers(), F.cross_entropy, (INPUTS, LABELS)),
     ],
@@ -149,6 +163,7 @@ def test_a_stack_of_stock_layers_gets_autograds_gradient_without_its_graph(model
         stack(nn.Unflatten(1, (1, 16)), nn.Linear(16, 16), nn.Flatten()),
         tied(),
         hooked(),
+        with_one_bias_for_all_outputs(),
         net(with_skip),
         net(ignoring_a_result),
         net(returning_an_earlier_result),
@@ -182,6 +197,39 @@ def test_any_other_model_keeps_running_its_own_code(model, direct_jobs):
 def test_other_losses_and_types_are_left_to_autograd(model, loss, data, direct_jobs):
     simulate(psgd.TorchProblem(model, loss, data), epochs=1)
     assert not direct_jobs
+
+
+@pytest.mark.parametrize(
+    "takes_all_layers", [lambda self, x: self.training, lambda self, x: len(x) == 32], ids=["mode", "shape"]
+)
+def test_a_layer_that_autograd_found_unused_is_trained_by_the_next_stack(takes_all_layers, direct_jobs):
+    def forward(self, x):
+        return self.last(self.first(x)) if self.takes_all_layers(x) else self.first(x)
+
+    model = net(forward, takes_all_layers=takes_all_layers)
+    reference = trained_both_ways(model, F.cross_entropy, (INPUTS, LABELS), direct_jobs)
+    assert direct_jobs
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-5, atol=1e-7)
+
+
+def test_a_global_named_like_a_layer_does_not_part_a_script_from_its_ranks():
+    """The ranks get only the globals that the code uses, and a replay must take the same way as they did."""
+    script = {"__name__": "__main__", "first": INPUTS}
+    model = net(eval("lambda self, x: self.last(self.first(x))", script))
+    sent = cloudpickle.loads(cloudpickle.dumps(model.forward.__func__))
+    assert "first" not in sent.__globals__
+    for each in model, net(sent):
+        _, is_direct = gradient_of(psgd.TorchProblem(each, F.mse_loss, (INPUTS, TARGETS)))
+        assert is_direct
+
+
+def test_dropout_under_another_name_replays(direct_jobs):
+    model = net(lambda self, x: self.last(self.activation(self.first(x))))
+    model.activation = F.dropout
+    problem = psgd.TorchProblem(model, F.mse_loss, (INPUTS, TARGETS))
+    run = simulate(problem, epochs=2)
+    torch.rand(1)
+    assert direct_jobs and psgd.replay(run, problem).identical
 
 
 def test_metrics_that_draw_random_numbers_repeat():

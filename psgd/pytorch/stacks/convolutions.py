@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 
 from psgd.pytorch.stacks.recording import Call
 from psgd.pytorch.stacks.steps import Step, Weights
@@ -21,6 +21,12 @@ class _Geometry(NamedTuple):
     padding: tuple[int, int]
     dilation: tuple[int, int]
     groups: int
+
+
+def _pair(setting: Any) -> tuple[int, int]:
+    """Torch also takes a list of one, and NumPy's integers, which could overflow in the kernel's offsets."""
+    down, across = np.broadcast_to(setting, 2)
+    return int(down), int(across)
 
 
 def _geometry(
@@ -61,6 +67,8 @@ def pooling_pays(call: Call, pooling: Call) -> bool:
         and 3 * pooling.output_shape.numel() <= call.output_shape.numel()
         and call.input_shape[1:].numel() <= _LARGEST_IMAGE
         and call.output_shape.numel() * weight.shape[1:].numel() >= LEAST_PRODUCTS
+        # A dilated window can lie wholly in the padding, and torch then names a winner outside the image.
+        and bool(pooling.on(torch.zeros(1, *call.output_shape[2:])).isfinite().all())
     )
 
 

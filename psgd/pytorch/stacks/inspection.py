@@ -10,6 +10,7 @@ from collections.abc import Collection
 from types import CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
@@ -20,8 +21,10 @@ _LAYERS = (
     nn.Flatten, nn.Unflatten, nn.Identity, nn.Softmax, nn.LogSoftmax,
     nn.ReLU, nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, nn.ELU, nn.LeakyReLU,
 )  # fmt: skip
-_HARMLESS_NAMES = {"nn", "functional", "len", "range", "enumerate", "zip", "values", "AssertionError"}
-_LIBRARIES = (torch, nn, nn.functional)
+_HARMLESS_BUILTINS = {"len", "int", "range", "enumerate", "zip", "AssertionError", "ValueError"}
+_HARMLESS_ATTRIBUTES = {"nn", "functional", "values", "items"}
+_HARMLESS_VALUES = (torch, nn, nn.functional, nn.ModuleDict.values, nn.ModuleDict.items)
+_CONSTANTS = (type(None), bool, int, float, str, np.int64, torch.Size)
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_")
 _ABSENT = object()
 
@@ -59,27 +62,37 @@ class Inspection:
             return True
         self._seen.add(function)
         code, defaults = function.__code__, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        if any(step.opname.startswith(_WRITES) for step in dis.get_instructions(code)):
+        steps = list(dis.get_instructions(code))
+        if any(step.opname.startswith(_WRITES) for step in steps):
             return False
         if any(isinstance(constant, CodeType) for constant in code.co_consts) or not _is_constant(defaults):
             return False
         self._names.update(code.co_names)
-        return all(self._allows_name(name, function.__globals__) for name in code.co_names)
+        # Ranks are sent only the globals that the code loads. If any other counted, a replay could take another way.
+        lookups = {(step.argval, step.opname == "LOAD_GLOBAL") for step in steps if step.opcode in dis.hasname}
+        return all(
+            self._allows_global(name, function.__globals__) if is_global else self._allows_attribute(name)
+            for name, is_global in lookups
+        )
 
-    def _allows_name(self, name: str, namespace: dict[str, Any]) -> bool:
-        """The code may look the name up anywhere, so all that it can find under it must be harmless."""
-        found = [namespace.get(name, _ABSENT)]
+    def _allows_global(self, name: str, namespace: dict[str, Any]) -> bool:
+        return self._allows_value(namespace[name]) if name in namespace else name in _HARMLESS_BUILTINS
+
+    def _allows_attribute(self, name: str) -> bool:
+        """The code may look the name up on any module, so all that it can find under it must be harmless."""
+        found = []
         for module in self._modules:
             members = module._modules | module._parameters | module._buffers
             found.append(members[name] if name in members else inspect.getattr_static(module, name, _ABSENT))
         found = [value for value in found if value is not _ABSENT]
-        is_known = bool(found) or name in self._functions or name in _HARMLESS_NAMES
+        is_known = bool(found) or name in self._functions or name in _HARMLESS_ATTRIBUTES
         return is_known and all(map(self._allows_value, found))
 
     def _allows_value(self, value: Any) -> bool:
-        if _is_constant(value) or any(value is known for known in (*_LIBRARIES, *self._modules, nn.ModuleDict.values)):
+        if _is_constant(value) or any(value is known for known in (*_HARMLESS_VALUES, *self._modules)):
             return True
         if inspect.isroutine(value) and str(getattr(value, "__module__", "")).partition(".")[0] == "torch":
+            self._names.add(value.__name__)  # the code may know it by another
             return value.__name__ in self._functions
         return self._allows_function(value)
 
@@ -92,4 +105,4 @@ def _changes_how_calls_work(kind: type) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (type(None), bool, int, float, str)
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS

@@ -28,7 +28,7 @@ class LayerStack:
 
     def steps_for(self, batch: Any) -> list[Step] | None:
         """None if this batch is left to autograd. That never depends on earlier batches, or a replay would differ."""
-        if not (isinstance(batch, list | tuple) and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor):
+        if not (isinstance(batch, (list, tuple)) and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor):
             return None
         inputs = batch[0]
         if inputs.layout != torch.strided or inputs.requires_grad or inputs.is_nested:
@@ -84,8 +84,9 @@ def layer_stack(model: nn.Module, loss_fn: Any, gradients: Mapping[int, Tensor])
 
 
 def _has_step(call: Call) -> bool:
-    if call.name == "linear":
-        return len(call.input_shape) == 2 == len(call.arguments)
+    if call.name == "linear":  # torch would broadcast a bias of another shape
+        is_per_output = all(bias.shape == call.output_shape[1:] for bias in call.tensors[1:])
+        return len(call.input_shape) == 2 == len(call.arguments) and is_per_output
     if call.name == "conv2d":
         return len(call.input_shape) == 4 and len(call.arguments) >= 2 and convolutions.is_evenly_padded(call)
     return call.name in steps.WITHOUT_PARAMETERS and not call.tensors

@@ -86,6 +86,7 @@ WITHOUT_PARAMETERS: dict[str, Callable[[Call], Step]] = {
     "relu": lambda call: Step(torch.relu, lambda slope, x, y: _aten.threshold_backward.default(slope, y, 0)),
     "silu": lambda call: Step(call.on, lambda slope, x, y: _aten.silu_backward.default(slope, x)),
     "gelu": _gelu,
+    "float": _reshape,  # a call that changes the dtype is not recorded
     "log_softmax": _log_softmax,
     **dict.fromkeys(("dropout", "dropout2d"), _dropout),
     **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"), _reshape),
