@@ -32,7 +32,9 @@ def pays(inputs: int, outputs: int) -> bool:
 
 @functools.wraps(_stock_linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if type(input) is not Tensor or not pays(input.numel(), len(weight)) or not _fit(input, weight, bias):
+    # `_fit` comes before `pays`, which torch.compile could not trace.
+    is_large = type(input) is Tensor and input.numel() * len(weight) >= LEAST_PRODUCTS
+    if not (is_large and _fit(input, weight, bias) and pays(input.numel(), len(weight))):
         return _stock_linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1]).contiguous()
     return _Linear.apply(rows, weight, bias).view(*input.shape[:-1], len(weight))

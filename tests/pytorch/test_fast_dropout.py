@@ -6,7 +6,8 @@ from torch.utils.checkpoint import checkpoint
 from psgd.pytorch import fast_linear
 from psgd.pytorch.substitutes import faster_functions
 
-STOCK = functional.dropout
+STOCK, STOCK_ATTENTION = functional.dropout, functional.scaled_dot_product_attention
+PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +26,7 @@ def seeded(function, *arguments, **keywords):
     return function(*arguments, **keywords)
 
 
-@pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.9])
 def test_each_number_is_dropped_independently_and_the_rest_are_scaled(p):
     ones = torch.ones(999, 1001, requires_grad=True)
     first, second = seeded(functional.dropout, ones, p), functional.dropout(ones, p)
@@ -62,6 +63,7 @@ def test_in_place_and_under_checkpointing_the_mask_is_the_same():
     [
         (torch.ones(100, 100), 0.5, False),
         (torch.ones(100, 100), 0.0),
+        (torch.ones(100, 100), 0.001),
         (torch.ones(100, 100), 1.0),
         (torch.ones(100, 100, dtype=torch.bfloat16),),
         (torch.ones(10, 10),),
@@ -77,3 +79,38 @@ def test_a_callback_can_script_the_model(monkeypatch):
     model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout()), torch.ones(2, 3)
     with faster_functions():
         assert seeded(torch.jit.script(model), inputs).equal(seeded(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"is_causal": True, "enable_gqa": False},
+        {"scale": 0.7, "attn_mask": PADDING},
+        {"attn_mask": PADDING.float().log()},
+        {"attn_mask": torch.linspace(-2, 2, 30 * 40).view(30, 40).requires_grad_()},
+    ],
+)
+def test_attention_is_torchs_own_but_for_the_mask(keywords):
+    query, key, value = (torch.randn(3, 4, rows, 8, requires_grad=True) for rows in (30, 40, 40))
+    weights = STOCK_ATTENTION(query, key, torch.eye(40).expand(3, 4, 40, 40), **keywords)
+    expected = seeded(functional.dropout, weights.contiguous(), 0.3) @ value
+    found = seeded(functional.scaled_dot_product_attention, query, key, value, dropout_p=0.3, **keywords)
+    wanted = [t for t in (query, key, value, keywords.get("attn_mask")) if t is not None and t.requires_grad]
+    results = [(output, *torch.autograd.grad(output.square().sum(), wanted)) for output in (found, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "keywords"), [(4, {}), (2, {"dropout_p": 0.3, "enable_gqa": True}), (4, {"dropout_p": 1.0})]
+)
+def test_other_attention_is_left_to_torch(heads, keywords):
+    arguments = (torch.randn(3, 4, 30, 8), *torch.randn(2, 3, heads, 40, 8))
+    found = seeded(functional.scaled_dot_product_attention, *arguments, **keywords)
+    assert found.equal(seeded(STOCK_ATTENTION, *arguments, **keywords))
+
+
+def test_a_transformer_layer_still_compiles_whole():
+    layer, inputs = torch.nn.TransformerEncoderLayer(64, 4, 256), torch.randn(40, 8, 64)
+    compiled = torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)
+    assert compiled(inputs).shape == inputs.shape and not compiled(inputs).equal(compiled(inputs))
