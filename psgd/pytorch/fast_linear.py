@@ -5,6 +5,7 @@ already uses for convolutions, is twice as fast there.
 """
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +20,10 @@ _stock_linear = functional.linear
 
 @functools.cache
 def pays_here() -> bool:
-    if not (hasattr(torch.cpu, "get_capabilities") and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
-    processor = torch.cpu.get_capabilities()
-    return torch.backends.mkl.is_available() and "AMD" in processor["cpu_name"] and bool(processor.get("avx512_f"))
+    processors = Path("/proc/cpuinfo")
+    return torch.backends.mkl.is_available() and processors.exists() and "AuthenticAMD" in processors.read_text()
 
 
 def pays(inputs: int, outputs: int) -> bool:

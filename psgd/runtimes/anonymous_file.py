@@ -3,17 +3,25 @@
 On Linux, another process of the same user on the same host opens one through /proc.
 """
 
+import ctypes
 import os
 import tempfile
 from typing import NamedTuple
 
+# From the C library, because conda's Python is built without os.memfd_create.
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+_CLOSE_ON_EXEC = 1
+IN_MEMORY = _memfd_create is not None
+
 
 def anonymous_file() -> int:
     """In memory where that is possible. It does not count against the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("psgd")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    if _memfd_create is None:
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    if (descriptor := _memfd_create(b"psgd", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Handle(NamedTuple):

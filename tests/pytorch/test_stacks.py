@@ -232,6 +232,12 @@ def test_dropout_under_another_name_replays(direct_jobs):
     assert direct_jobs and psgd.replay(run, problem).identical
 
 
+def test_a_hook_on_all_modules_keeps_running(direct_jobs):
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: None):
+        simulate(psgd.TorchProblem(stack(), F.mse_loss, (INPUTS, TARGETS)), epochs=1)
+    assert not direct_jobs
+
+
 def test_metrics_that_draw_random_numbers_repeat():
     problem = psgd.TorchProblem(stack(), F.mse_loss, (INPUTS, TARGETS), evaluate=lambda model: {"n": random.random()})
     assert simulate(problem, epochs=2).metrics.n.nunique() == 1

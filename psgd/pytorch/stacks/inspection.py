@@ -26,6 +26,10 @@ _HARMLESS_ATTRIBUTES = {"nn", "functional", "values", "items"}
 _HARMLESS_VALUES = (torch, nn, nn.functional, nn.ModuleDict.values, nn.ModuleDict.items)
 _CONSTANTS = (type(None), bool, int, float, str, np.int64, torch.Size)
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_")
+_GLOBAL_HOOKS = (
+    module_hooks._global_forward_hooks, module_hooks._global_forward_pre_hooks,
+    module_hooks._global_backward_hooks, module_hooks._global_backward_pre_hooks,
+)  # fmt: skip
 _ABSENT = object()
 
 
@@ -41,7 +45,7 @@ class Inspection:
         self._modules, self._functions = list(model.modules()), functions
         self._seen: set[FunctionType] = set()
         self._names: set[str] = set()
-        self.is_repeatable = not module_hooks._has_any_global_hook() and all(map(self._allows_module, self._modules))
+        self.is_repeatable = not any(_GLOBAL_HOOKS) and all(map(self._allows_module, self._modules))
         kinds = (type(module).__name__.lower() for module in self._modules)
         self.may_drop_out = any(name.startswith("dropout") for name in (*self._names, *kinds))
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from psgd.errors import InputError
-from psgd.runtimes.mpi import shared_memory
+from psgd.runtimes.anonymous_file import IN_MEMORY
 from psgd.runtimes.mpi.crowding import taking_turns
 from psgd.runtimes.mpi.messages import MessageServer, MessageWorker
 from psgd.runtimes.mpi.mixed import MixedServer
@@ -28,7 +28,7 @@ def connect(world: World, places: Sequence[Whereabouts], plan: Plan, cleanup: Ex
 
     def invite() -> Invitation | None:
         nonlocal near
-        if world.rank == 0 and local and plan.options.transport == "auto" and shared_memory.SUPPORTED:
+        if world.rank == 0 and local and plan.options.transport == "auto" and IN_MEMORY:
             with suppress(OSError):
                 near = SharedMemoryServer(plan.layout, local, hogwild, share_cores=len(local) == len(cores))
                 cleanup.callback(near.close)

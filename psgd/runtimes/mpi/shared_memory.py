@@ -19,8 +19,6 @@ from psgd.runtimes.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi.crowding import SharedCore
 from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
 
-SUPPORTED = hasattr(os, "memfd_create")
-
 
 class Invitation(NamedTuple):
     """What a worker needs to attach."""
