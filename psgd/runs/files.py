@@ -96,37 +96,39 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
 def write_tree(path: Path, tree: Any, durable: bool = False) -> None:
     """Arrays, numbers and text in dicts, lists and tuples: a safetensors file, with the rest as its metadata."""
     arrays: dict[str, np.ndarray] = {}
-
-    def outline(node: Any) -> Any:
-        if isinstance(node, np.ndarray):
-            arrays[name := str(len(arrays))] = node
-            return {"array": name}
-        if isinstance(node, Mapping):
-            return {"dict": [[outline(key), outline(item)] for key, item in node.items()]}
-        if isinstance(node, list | tuple):
-            return {"tuple" if isinstance(node, tuple) else "list": [outline(item) for item in node]}
-        if node is None or isinstance(node, str | int | float | np.generic):
-            return node.item() if isinstance(node, np.generic) else node
-        return {"absent": type(node).__name__}  # a function, say, which its owner builds again
-
-    write_weights(path, arrays, durable, {"outline": json.dumps(outline(tree))})
+    outline = _outline(tree, arrays)
+    write_weights(path, arrays, durable, {"outline": json.dumps(outline)})
 
 
 def read_tree(path: Path) -> Any:
     arrays = read_weights(path)
-
-    def filled(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        ((kind, content),) = node.items()
-        if kind == "dict":
-            return {filled(key): filled(item) for key, item in content if not _is_absent(item)}
-        if kind in ("list", "tuple"):
-            return (list if kind == "list" else tuple)(map(filled, content))
-        return arrays[content] if kind == "array" else None
-
     with reading(path), safetensors.safe_open(path, "numpy") as file:
-        return filled(json.loads((file.metadata() or {}).get("outline", "")))
+        return _filled(json.loads((file.metadata() or {}).get("outline", "")), arrays)
+
+
+# These two are no closures: one that calls itself is a cycle, and would hold the arrays until the next collection.
+def _outline(node: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(node, np.ndarray):
+        arrays[name := str(len(arrays))] = node
+        return {"array": name}
+    if isinstance(node, Mapping):
+        return {"dict": [[_outline(key, arrays), _outline(item, arrays)] for key, item in node.items()]}
+    if isinstance(node, list | tuple):
+        return {"tuple" if isinstance(node, tuple) else "list": [_outline(item, arrays) for item in node]}
+    if node is None or isinstance(node, str | int | float | np.generic):
+        return node.item() if isinstance(node, np.generic) else node
+    return {"absent": type(node).__name__}  # a function, say, which its owner builds again
+
+
+def _filled(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "dict":
+        return {_filled(key, arrays): _filled(item, arrays) for key, item in content if not _is_absent(item)}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_filled(item, arrays) for item in content)
+    return arrays[content] if kind == "array" else None
 
 
 def _is_absent(node: Any) -> bool:

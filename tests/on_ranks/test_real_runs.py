@@ -240,12 +240,14 @@ def test_threads_are_a_share_of_the_cores_unless_set(train, monkeypatch):
     assert [rank["threads"] for rank in train(Counted(), updates=1, threads=2).config["ranks"]] == [1, 2, 2, 2, 2]
 
 
-def test_nothing_carries_over_from_run_to_run(train):
+def test_nothing_carries_over_from_run_to_run(train, request):
     def held():
         return psutil.Process().num_fds(), threading.active_count()
 
     train("quadratic", updates=5)
     gc.collect()  # the earlier tests' exceptions hold their runs
+    gc.disable()  # a cycle that holds a run's memory is a leak too
+    request.addfinalizer(gc.enable)
     before = held()
     train(cnn_problem(), updates=5, algorithm="hogwild")
     for transport in TRANSPORTS * 2:
