@@ -87,7 +87,7 @@ class Process:
         if getattr(error, "on_every_rank", False):
             if self.rank == 0:  # its message has the traceback that matters, from the rank that failed
                 self._print_uncaught(kind, error.with_traceback(None), None)
-        elif isinstance(error, BrokenPipeError | MPI.Exception) and 0 in self.killed():
+        elif isinstance(error, MPI.Exception) and 0 in self.killed():
             self.abort(1)  # the server's death is the cause, and the launcher reports that
         elif not MPI.Is_finalized():
             text = failure(error, self.rank).reason if not isinstance(error, PsgdError | Interrupted) else error

@@ -126,14 +126,17 @@ class SharedMemoryWorker:
     def receive(self) -> tuple[Any, ...]:
         order = os.read(self._orders, ORDER.size)
         if not order:
-            raise SystemExit(1)  # the server is dead, which its launcher reports
+            raise EOFError("the server is dead")
         words = ORDER.unpack(order)
         return words if self._iterate is None else self._write_and_read(self._iterate, words)
 
     def reply(self, kind: int, samples: int, loss: float) -> None:
-        if self._call_over:
-            self._call_over()
-        os.write(self._replies, REPLY.pack(self._worker, kind, samples, loss))
+        try:
+            if self._call_over:
+                self._call_over()
+            os.write(self._replies, REPLY.pack(self._worker, kind, samples, loss))
+        except (BrokenPipeError, ProcessLookupError):
+            pass  # the server has gone, and the next order tells whether it had finished
 
     def close(self) -> None:
         self._opened.close()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from psgd.runtimes.mpi.patience import wait_for
+from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import (
     COMPUTE,
     EVALUATE,
@@ -22,7 +23,10 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
     """`worker` is a `Worker` or an `EpochWorker`."""
     index = world.rank - 1
     while True:
-        kind, number, turn, _ = link.receive()
+        try:
+            kind, number, turn, _ = link.receive()
+        except EOFError:
+            PROCESS.abort(1)  # the launcher reports the server's death, but under ULFM takes its status from here
         try:
             if kind == COMPUTE:
                 finish = job_seconds and time.monotonic() + next(job_seconds)
