@@ -4,6 +4,7 @@ The data is the test part of UCI's "Optical Recognition of Handwritten Digits" (
 as scikit-learn ships it.
 """
 
+from importlib.metadata import distribution
 from typing import Any, ClassVar
 
 import numpy as np
@@ -53,6 +54,7 @@ def _cross_entropy(scores: np.ndarray, labels: np.ndarray) -> tuple[float, np.nd
 
 
 def digits() -> Digits:
-    from sklearn.datasets import load_digits  # slow to import, and ranks that unpickle the problem need none
-
-    return Digits(*load_digits(return_X_y=True))
+    # The file that `load_digits` reads. Importing scikit-learn would take longer than all the rest of the start.
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), np.int64, delimiter=",")
+    return Digits(table[:, :-1], table[:, -1])
