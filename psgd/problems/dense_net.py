@@ -1,5 +1,6 @@
 """A dense tanh network with its gradient written out, which for small nets is 3 times as fast as autograd."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -46,15 +47,22 @@ class DenseNet:
         """`slope` is the loss's derivative by the outputs. The activations are overwritten."""
         assert self._bound is not None
         _, _, layers, gradients = self._bound
+        ones = _ones(len(slope))
         for layer in range(len(layers) - 1, -1, -1):
             below = activations[layer]
             below.T.dot(slope, gradients[layer][0])
-            np.add.reduce(slope, 0, out=gradients[layer][1])
+            ones.dot(slope, gradients[layer][1])
             if layer:
                 slope = slope.dot(layers[layer][0].T)
                 below *= below
                 below *= slope
                 slope -= below  # times 1 - tanh²
+
+
+@functools.lru_cache(8)
+def _ones(rows: int) -> np.ndarray:
+    """A product with these sums a small batch several times as fast as `sum` does."""
+    return np.ones(rows, np.float32)
 
 
 def _activations(layers: Layers, inputs: np.ndarray) -> list[np.ndarray]:
