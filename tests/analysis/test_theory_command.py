@@ -84,6 +84,12 @@ def test_a_report_gets_the_curvature_only_of_the_data_that_was_trained_on():
     assert exact_curvature(run) is None
 
 
+def test_a_report_gets_no_curvature_that_could_only_be_estimated():
+    run = simulate("digits", updates=1)
+    assert psgd.theory(run)["constants"]["smoothness"]["value"] > 0
+    assert exact_curvature(run) is None
+
+
 def test_the_run_of_an_object_needs_that_object():
     problem = Line(samples=8, dimension=2)
     run = simulate(problem, updates=10, seed=3, **IID)
