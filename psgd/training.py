@@ -43,7 +43,9 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     """`name` is what a replay will rebuild the problem from. A sweep passes one that it has built already."""
     under_launcher = launched_size() > 1
     console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
-    if is_torch_problem(problem) and options.get("seed") is None and not _resumes_a_run(options):
+    is_unseeded = is_torch_problem(problem) and options.get("seed") is None
+    # Under a launcher the folder may look different to each rank, but only rank 0's seed counts.
+    if is_unseeded and not resuming.resumes_a_run(options.get("resume"), options.get("out")):
         from psgd.pytorch.continuation import next_seed
 
         options = {**options, "seed": next_seed(problem.model)}
@@ -58,12 +60,6 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     if plan and weights:
         _hand_back(plan, weights, outcome)
     return _conclude(outcome, weights, options.get("quiet") is True, under_launcher)
-
-
-def _resumes_a_run(options: Mapping[str, Any]) -> bool:
-    """The options are not yet checked. Under a launcher, only rank 0's answer counts."""
-    out = options.get("out")
-    return bool(options.get("resume")) and isinstance(out, str | os.PathLike) and RunFolder(out).holds_run
 
 
 def _train_here(

@@ -85,7 +85,7 @@ class Binding:
             plain = plain and gradient is not None and not gradient.is_sparse
         if plain:
             torch._foreach_copy_(self.gradients, gradients)  # type: ignore[arg-type]
-            self._result.marks.fill(DENSE)
+            self.mark_all_dense()
         else:
             self._store_uneven(gradients)
         for buffer, tensor, view in self._buffers:
@@ -99,6 +99,9 @@ class Binding:
                 tensor.data = view
         if self._download:
             self._download[0].copy_(self._download[1])
+
+    def mark_all_dense(self) -> None:
+        self._result.marks.fill(DENSE)
 
     def _store_uneven(self, gradients: list[torch.Tensor | None]) -> None:
         marks = self._result.marks

@@ -1,14 +1,13 @@
 """An evaluation's figures beyond the training loss: those on the test data, and the user's own."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from psgd.errors import InputError
+from psgd.core.figures import checked_figures
 from psgd.pytorch.accuracy import hits
 from psgd.pytorch.batches import Batches
 from psgd.pytorch.loss import Loss
@@ -27,9 +26,7 @@ def figures(loss: Loss, train: Batches, rows: np.ndarray, test: Batches | None, 
             means = _means(loss, train, rows, batch_size)
             found = {name: means[name] for name in problem.metrics}
         own = problem.evaluate(problem.model) if problem.evaluate else {}
-    if not isinstance(own, Mapping):
-        raise InputError(f"evaluate must return a dict of figures by name, not {type(own).__name__}")
-    return found | to_arrays(own)
+    return found | checked_figures("evaluate()", to_arrays(own))
 
 
 def _means(loss: Loss, batches: Batches, rows: np.ndarray, batch_size: int) -> dict[str, float]:

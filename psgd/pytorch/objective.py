@@ -18,7 +18,7 @@ from psgd.pytorch.batches import Batches
 from psgd.pytorch.binding import CPU, Binding, cutter, lent
 from psgd.pytorch.figures import figures
 from psgd.pytorch.first_pass import first_pass
-from psgd.pytorch.flat_model import DENSE, FlatModel
+from psgd.pytorch.flat_model import FlatModel
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.modes import for_training, in_modes, modes_of
 from psgd.pytorch.problem import TorchProblem
@@ -113,7 +113,6 @@ class TorchObjective(Objective):
                 yield
             finally:
                 vars(self).pop("_binding", None)
-                vars(self).pop("_marks", None)
                 self._stack = None
 
     @contextmanager
@@ -133,7 +132,6 @@ class TorchObjective(Objective):
         self._stack = self._layer_stack() if self.tries_stack and self._loss.device is CPU else None
         runs_users_code = not self._train.is_plain or bool(self.problem.metrics or self.problem.evaluate)
         self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
-        self._marks = result.marks
 
     def seed(self, seed: int) -> None:
         # torch.manual_seed would visit every kind of device, and take 100 times as long.
@@ -144,7 +142,7 @@ class TorchObjective(Objective):
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         batch = self._train[rows]
         if self._stack and not self._evaluating and (steps := self._stack.steps_for(batch)):
-            self._marks.fill(DENSE)  # an evaluation, or a batch of another shape, may have left a layer unused
+            self._binding.mark_all_dense()  # an evaluation, or a batch of another shape, may have left a layer unused
             return self._stack.gradient(steps, *batch)
         self._binding.before_job()
         loss = self._evaluated_loss(batch) if self._evaluating else self._training_loss(batch)

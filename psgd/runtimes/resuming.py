@@ -1,6 +1,7 @@
 """What `--resume` takes from a run folder, and what it refuses to change."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,9 +91,14 @@ def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], sched
         raise InputError(f"cannot resume {folder.path}: the optimizer has changed; {key} was {old} and is {new}")
 
 
+def resumes_a_run(resume: Any, out: Any) -> bool:
+    """The two options need not have been checked yet."""
+    return bool(resume) and isinstance(out, str | os.PathLike) and RunFolder(out).holds_run
+
+
 def earlier_run(options: Options) -> Run | None:
     """The run that these options resume, if it is there."""
-    return load_run(options.out) if options.resume and options.out and RunFolder(options.out).holds_run else None
+    return load_run(options.out) if options.out and resumes_a_run(options.resume, options.out) else None
 
 
 def adds_nothing(run: Run, options: Options) -> bool:

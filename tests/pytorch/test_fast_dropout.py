@@ -5,6 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from psgd.pytorch import fast_linear
 from psgd.pytorch.substitutes import faster_functions
+from psgd.runtimes.threads import Threads
 
 STOCK, STOCK_ATTENTION = functional.dropout, functional.scaled_dot_product_attention
 PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
@@ -12,12 +13,10 @@ PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
 
 @pytest.fixture(autouse=True)
 def substituted():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     torch.manual_seed(0)
-    with faster_functions():
+    with Threads().restored() as threads, faster_functions():
+        threads.use(1)
         yield
-    torch.set_num_threads(threads)
     assert functional.dropout is STOCK
 
 

@@ -10,6 +10,7 @@ import psgd
 from psgd.pytorch.stacks import convolutions
 from psgd.pytorch.stacks.recording import record
 from psgd.pytorch.stacks.winners import WinnersGradient
+from psgd.runtimes.threads import Threads
 from tests.pytorch.models import gradient_of
 from tests.support import simulate
 
@@ -17,12 +18,12 @@ from tests.support import simulate
 @pytest.fixture(autouse=True)
 def from_winners(monkeypatch):
     """Takes the kernel at any size, and counts its calls."""
-    calls, gradient, threads = [], WinnersGradient.__call__, torch.get_num_threads()
+    calls, gradient = [], WinnersGradient.__call__
     monkeypatch.setattr(convolutions, "LEAST_PRODUCTS", 1)
     monkeypatch.setattr(WinnersGradient, "__call__", lambda *arguments: calls.append(1) or gradient(*arguments))
-    torch.set_num_threads(1)
-    yield calls
-    torch.set_num_threads(threads)
+    with Threads().restored() as threads:
+        threads.use(1)
+        yield calls
 
 
 class Tutorial(nn.Module):

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from psgd.runtimes.threads import allowed_cores
+
 
 @contextmanager
 def taking_turns() -> Iterator[None]:
@@ -36,7 +38,7 @@ class SharedCore(NamedTuple):
     @contextmanager
     def offered(cls) -> Iterator["SharedCore"]:
         """On the server, whose affinity is as it was afterwards."""
-        offer = cls(threading.get_native_id(), frozenset(os.sched_getaffinity(0)))
+        offer = cls(threading.get_native_id(), allowed_cores())
         try:
             yield offer
         finally:
