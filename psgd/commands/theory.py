@@ -17,7 +17,9 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("subject", metavar="PROBLEM|RUN", help=f"a run folder, or {PROBLEM_HELP}")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--problem", metavar="PROBLEM", help="a run's problem, if its file has moved or it had no name")
+    parser.add_argument(
+        "--problem", metavar="PROBLEM", help="a run's problem, unless it is built in; this runs its code"
+    )
     add_options(parser, FIELDS)
     parser.set_defaults(command=run)
 

@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm, Normalize
 
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
 from psgd.analysis.settings import Setting, Trial, grouped
-from psgd.analysis.theory.guides import exact_curvature
+from psgd.analysis.theory.guides import Rebuilder, exact_curvature
 from psgd.config import Options
 from psgd.core.asynchronous_theorems import stability_limit
 from psgd.resolution import imposed_delay
@@ -19,7 +19,7 @@ _SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "work
 _MOST_LABELS = 14
 
 
-def delay_map_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
+def delay_map_pictures(settings: Sequence[Setting], rebuilder: Rebuilder) -> Iterator[Picture]:
     """Where the sweep crosses step sizes with something that causes delay."""
     tuned = [setting for setting in settings if len(setting.trials) > 1]
     key = next((key for key in _SOURCES_OF_DELAY if any(key in setting.values for setting in tuned)), None)
@@ -32,7 +32,10 @@ def delay_map_pictures(settings: Sequence[Setting]) -> Iterator[Picture]:
     figure, all_axes = panels(min(len(maps), MOST_PANELS), height=4.0)
     has_limit = False
     for axes, (title, own) in zip(all_axes, maps.items(), strict=False):
-        has_limit |= _draw(axes, sorted(own, key=lambda setting: _rank(setting, key)), key, colours)
+        columns = sorted(own, key=lambda setting: _rank(setting, key))
+        limits = _stability_limits(columns, rebuilder)
+        _draw(axes, columns, key, colours, limits)
+        has_limit |= bool(limits)
         axes.set_title(shown(title))
     bar = figure.colorbar(colours, ax=all_axes, label="final loss")
     if isinstance(norm, LogNorm):
@@ -59,8 +62,7 @@ def _rank(setting: Setting, key: str) -> tuple[float, ...]:
     return (math.inf if value is None else value,)
 
 
-def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable) -> bool:
-    """Returns whether the map has a stability limit."""
+def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable, limits: list[float]) -> None:
     steps = sorted({trial.lr for setting in columns for trial in setting.trials})
     squares = np.ones((len(steps), len(columns), 4))
     for column, setting in enumerate(columns):
@@ -82,25 +84,26 @@ def _draw(axes: Axes, columns: list[Setting], key: str, colours: ScalarMappable)
         axes.tick_params(axis="x", labelrotation=45)
     axes.set(xlabel=_SOURCES_OF_DELAY[key], ylabel="step size", ylim=edges[1][[0, -1]], xlim=edges[0][[0, -1]])
     axes.grid(False)
-    limits = _stability_limits(columns)
     if limits:
         # The rows are evenly spaced whatever their steps, so a limit lies between two by its logarithm.
         scale = np.log([steps[0] ** 2 / steps[1], *steps, steps[-1] ** 2 / steps[-2]])
         heights = np.interp(np.log(limits), scale, np.arange(-1, len(steps) + 1))
         axes.plot(heights, "o-", color=ALARM, markersize=4, label="stability limit")
         axes.legend(loc="lower left", frameon=True, framealpha=0.9)
-    return bool(limits)
 
 
-def _stability_limits(columns: list[Setting]) -> list[float]:
+def _stability_limits(columns: list[Setting], rebuilder: Rebuilder) -> list[float]:
     """For each column, or none at all: the limit is known for plain SGD on a problem of known curvature."""
-    run = columns[0].trials[0].cells[0].run
-    assert run is not None
+    # A run that diverged at once has no update on record, and cannot be rebuilt.
+    runs = (cell.run for setting in columns for trial in setting.trials for cell in trial.cells)
+    run = next((run for run in runs if run and run.summary.get("updates")), None)
+    if run is None:
+        return []
     options = Options(**run.config["options"])
     plain = options.plain_sgd and options.lr_schedule == "constant" and options.write == "all"
     if not plain or options.rule or options.clip_grad_norm or options.shuffling_momentum:
         return []
-    curvature = exact_curvature(run)
+    curvature = exact_curvature(run, rebuilder)
     return [stability_limit(curvature, _delay_of(setting)) for setting in columns] if curvature else []
 
 

@@ -1,6 +1,7 @@
 """`psgd.report`: a run or a sweep in, one self-contained page out."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +22,12 @@ from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.sweeps.results import SETTLED, Sweep, load_sweep
 from psgd.analysis.targets import Target, read_target
+from psgd.analysis.theory.guides import Rebuilder
+from psgd.console import say
 from psgd.core.coordinator import FINISHED
 from psgd.errors import InputError
+from psgd.problems import BUILT_IN
+from psgd.problems.loading import absolute
 from psgd.runs.files import replacing
 from psgd.runs.folder import RunFolder
 from psgd.runs.run import RUNNING, Run, load_run
@@ -49,21 +54,53 @@ class Page(NamedTuple):
     parts: list[Picture | Table]
 
 
-def report(subject: Run | Sweep | str | os.PathLike[str], target: Mapping[str, float] | str | None = None) -> Path:
+def report(
+    subject: Run | Sweep | str | os.PathLike[str],
+    target: Mapping[str, float] | str | None = None,
+    *,
+    problem: Any = None,
+) -> Path:
     """Write report.html and figures/*.pdf into a run's or a sweep's folder, and return the page's path.
 
     `target`, such as `{"loss": 0.1}`, is what a sweep's speedups race to, in place of its own.
+    No code that the folder names is run. Bounds and stability limits need the `problem`, unless it is built in
+    or `subject` is what `psgd.sweep` returned for a problem given by name.
     """
     subject = subject if isinstance(subject, Run | Sweep) else _load(subject)
     if target is not None and isinstance(subject, Run):
         raise InputError(f"--target is for a sweep's speedups, and {subject.path} is a single run")
     chosen = None if target is None else read_target(target)
+    rebuilder = Rebuilder(_problems_for(subject, problem), insists=problem is not None)
     try:
         with styled():
-            page = _run_page(subject) if isinstance(subject, Run) else _sweep_page(subject, chosen)
-            return _write(page, subject.path)
+            page = (
+                _run_page(subject, rebuilder) if isinstance(subject, Run) else _sweep_page(subject, chosen, rebuilder)
+            )
+            page.warnings.extend(rebuilder.left_out)
+            path = _write(page, subject.path)
     except OSError as error:
         raise InputError(f"the report cannot be written into {subject.path}: {error.strerror}") from None
+    for line in rebuilder.left_out:
+        say(line, sys.stderr)
+    return path
+
+
+def _problems_for(subject: Run | Sweep, problem: Any) -> Mapping[Path, Any]:
+    """The problems that the caller has named, by run folder."""
+    if isinstance(subject, Run):
+        return {subject.path: problem}
+    if problem is None:
+        return subject.problems
+    names = {cell.given["problem"] for cell in subject.cells}
+    meant = names - BUILT_IN.keys() or names
+    if len(meant) > 1:  # two problems may differ in their code alone, which no fingerprint shows
+        name = absolute(problem) if isinstance(problem, str) else ""
+        moved = {known for known in meant if os.path.basename(known) == os.path.basename(name)}
+        meant = {name} & names or moved
+        if len(meant) != 1:
+            raise InputError(f"the sweep has several problems, and --problem must name one of {sorted(names)}")
+    given = {cell.run.path: problem for cell in subject.cells if cell.run and cell.given["problem"] in meant}
+    return {**subject.problems, **given}
 
 
 def _load(path: str | os.PathLike[str]) -> Run | Sweep:
@@ -75,7 +112,7 @@ def _load(path: str | os.PathLike[str]) -> Run | Sweep:
     raise InputError(f"{path} {fault}; give the --out of `psgd train` or `psgd sweep`")
 
 
-def _run_page(run: Run) -> Page:
+def _run_page(run: Run, rebuilder: Rebuilder) -> Page:
     options, summary = run.config["options"], run.summary
     warnings = []
     if run.status == RUNNING:
@@ -84,7 +121,7 @@ def _run_page(run: Run) -> Page:
         warnings.append(": ".join(filter(None, [f"Status {run.status}", summary.get("reason")])))
     hidden = ("reason", "workers", "ledger_checksum")
     facts = {name: value for name, value in summary.items() if name not in hidden and value is not None}
-    parts: list[Picture | Table] = [*run_pictures(run)]
+    parts: list[Picture | Table] = [*run_pictures(run, rebuilder)]
     if "workers" in summary:
         parts.append(Table("Each worker", "", pd.DataFrame(summary["workers"]), folded=True))
     parts.append(_options_table(options | run.config["libraries"]))
@@ -93,10 +130,10 @@ def _run_page(run: Run) -> Page:
     return Page(os.path.basename(run.config["problem"] or "A run"), subtitle, facts, warnings, parts)
 
 
-def _sweep_page(sweep: Sweep, target: Target | None) -> Page:
+def _sweep_page(sweep: Sweep, target: Target | None, rebuilder: Rebuilder) -> Page:
     settings, parts, warnings = settings_of(sweep.cells), list[Picture | Table](), []
     if settings:
-        parts += [loss_picture(settings), *delay_map_pictures(settings), *shuffling_pictures(settings)]
+        parts += [loss_picture(settings), *delay_map_pictures(settings, rebuilder), *shuffling_pictures(settings)]
         try:
             parts += _speedup_parts(sweep, target or sweep.target)
         except Unmeasured as error:

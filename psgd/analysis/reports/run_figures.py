@@ -22,7 +22,7 @@ from psgd.analysis.reports.figure import (
     thinned,
 )
 from psgd.analysis.reports.kinds import clock_of
-from psgd.analysis.theory.guides import BoundCurve, bound_curve
+from psgd.analysis.theory.guides import BoundCurve, Rebuilder, bound_curve
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED
 from psgd.runs.run import Run
@@ -30,7 +30,7 @@ from psgd.runs.run import Run
 _MOST_BARS, _MOST_WORKERS, _JOBS_PER_WORKER = 120, 32, 12
 
 
-def run_pictures(run: Run) -> Iterator[Picture]:
+def run_pictures(run: Run, rebuilder: Rebuilder | None = None) -> Iterator[Picture]:
     applied = run.ledger[run.ledger.outcome == APPLIED]
     if len(run.metrics) or len(applied):
         yield _loss(run, applied)
@@ -40,7 +40,7 @@ def run_pictures(run: Run) -> Iterator[Picture]:
         yield _delays(run, applied)
     if len(run.ledger):
         yield _timeline(run)
-    if curve := bound_curve(run):
+    if curve := bound_curve(run, rebuilder):
         yield _bound(curve)
 
 

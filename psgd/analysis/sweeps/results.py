@@ -83,10 +83,15 @@ def columns_of(cells: Sequence[CellResult]) -> list[str]:
 
 
 class Sweep:
-    """`results` has the rows of results.csv, and `runs` has each row's `Run`, or None if it never started."""
+    """`results` has the rows of results.csv, and `runs` has each row's `Run`, or None if it never started.
 
-    def __init__(self, folder: SweepFolder, cells: list[CellResult], target: Target | None) -> None:
-        self.folder, self.cells, self.target = folder, cells, target
+    `problems` has, by run folder, the names that the caller has just run. A sweep that was loaded has none.
+    """
+
+    def __init__(
+        self, folder: SweepFolder, cells: list[CellResult], target: Target | None, problems: Mapping[Path, str]
+    ) -> None:
+        self.folder, self.cells, self.target, self.problems = folder, cells, target, problems
 
     @property
     def path(self) -> Path:
@@ -127,4 +132,4 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     folder = SweepFolder(path)
     index = folder.read_index()
     target = read_target(index["speedup"]) if index["speedup"] else None
-    return Sweep(folder, [CellResult(folder, entry) for entry in index["cells"]], target)
+    return Sweep(folder, [CellResult(folder, entry) for entry in index["cells"]], target, {})

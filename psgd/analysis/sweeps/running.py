@@ -54,7 +54,8 @@ def sweep(
                 _run(book, processes)
     finally:
         forget_data()
-    return Sweep(folder, book.results, design.target)
+    problems = {book.path_of(cell): cell.problem for cell in cells if isinstance(cell.problem, str)}
+    return Sweep(folder, book.results, design.target, problems)
 
 
 def _run(book: "_Book", processes: int) -> None:

@@ -1,6 +1,7 @@
 """What the theorems are asked about: a problem with options, or a run that has ended."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ from psgd.core.constants import Constants
 from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import decay_power, schedule
 from psgd.errors import InputError
+from psgd.problems import BUILT_IN
 from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.resolution import resolve
 from psgd.runs.run import Run
@@ -92,6 +94,7 @@ def case_of_run(run: Run, given: Mapping[str, Any]) -> Iterator[Case]:
         raise InputError(f"{run.path} has no updates on record (its status is {run.status})")
     options = Options(**run.config["options"])
     plain: dict[str, Any] = {"lr": options.lr or 1.0, "momentum": None, "weight_decay": None, "device": "cpu"}
+    # `for_workers` drops the rule, which may name a file too. The theorems only ask whether there was one.
     plan = Plan(_problem_of(run, given), None, dataclasses.replace(options.for_workers(), **plain))
     objective = plan.objective
     for part, now in (("model", plan.layout.describe()), ("data", objective.fingerprint())):
@@ -107,9 +110,18 @@ def case_of_run(run: Run, given: Mapping[str, Any]) -> Iterator[Case]:
 
 def _problem_of(run: Run, given: Mapping[str, Any]) -> Any:
     options = run.config["options"]
-    problem = run.config["problem"] if given.get("problem") is None else given["problem"]
-    if problem is None:
-        raise InputError(f"{run.path} trained a Python object; pass it, as in psgd.theory(run, problem=problem)")
+    problem = _built_in_problem(run) if given.get("problem") is None else given["problem"]
     saved = {name: options[name] for name in PROBLEM_OPTIONS} if isinstance(problem, str) or callable(problem) else {}
     moved = config.check({name: path for name, path in given.items() if name != "problem"})
     return load_problem(problem, saved | moved | {"seed": options["seed"]})
+
+
+def _built_in_problem(run: Run) -> str:
+    """The folder may be a stranger's, so only the caller can name code that is not psgd's own."""
+    name = run.config["problem"]
+    if name is None:
+        raise InputError("the run trained a Python object; pass it as problem=problem, or give --problem FILE.py:NAME")
+    if name not in BUILT_IN:
+        word = shlex.quote(name) if name.isprintable() else "FILE.py:NAME"
+        raise InputError(f"the run's problem is not built in; if you trust its code, run it with --problem {word}")
+    return name
