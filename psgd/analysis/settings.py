@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from psgd.analysis.sweeps.labels import differing_values, label
-from psgd.analysis.sweeps.results import SETTLED, CellResult
+from psgd.analysis.sweeps.results import SETTLED, WORSENED, CellResult
 from psgd.core.coordinator import DIVERGED
 
 Item = TypeVar("Item")
+SETBACKS = (DIVERGED, WORSENED)
 
 
 @dataclasses.dataclass
@@ -36,6 +37,12 @@ class Trial:
     @property
     def diverged(self) -> int:
         return sum(cell.status == DIVERGED for cell in self.cells)
+
+    @property
+    def setbacks(self) -> dict[str, int]:
+        """How many seeds diverged and how many worsened, where any did."""
+        outcomes = [cell.outcome for cell in self.cells]
+        return {outcome: outcomes.count(outcome) for outcome in SETBACKS if outcome in outcomes}
 
     @functools.cached_property
     def final_loss(self) -> float:

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from psgd.analysis.settings import Setting, Trial, metrics_of, settings_of
+from psgd.analysis.settings import SETBACKS, Setting, Trial, metrics_of, settings_of
 from psgd.analysis.sweeps.results import CellResult
 from psgd.analysis.targets import METRICS, Cost, Target
 from psgd.config import PROBLEM_OPTIONS
-from psgd.core.coordinator import DIVERGED
 from psgd.errors import InputError
 
 SERIAL, OWN = "serial", "own"  # whose best step size a row uses
@@ -67,7 +66,7 @@ def common_target(cells: Sequence[CellResult]) -> Target | None:
     """The lowest loss that every setting which learns at all reaches, at its best step size."""
     lowest = []
     for setting in settings_of(cells):
-        sound = [trial for trial in setting.trials if trial.final_loss < trial.first_loss and not trial.diverged]
+        sound = [trial for trial in setting.trials if trial.final_loss < trial.first_loss and not trial.setbacks]
         if sound:
             lowest.append(min(max(metrics_of(cell).loss.min() for cell in trial.cells) for trial in sound))
     return Target("loss", float(max(lowest))) if lowest else None
@@ -86,8 +85,8 @@ def for_reading(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _race(trial: Trial, target: Target) -> _Race:
-    """A run that diverges has not reached the target, though it may have passed it on the way."""
-    costs = np.array([Cost() if c.status == DIVERGED else target.cost(metrics_of(c)) for c in trial.cells])
+    """A run that diverges or worsens has not reached the target, though it may have passed it on the way."""
+    costs = np.array([Cost() if c.outcome in SETBACKS else target.cost(metrics_of(c)) for c in trial.cells])
     return _Race(trial, costs, Cost(*np.median(costs, axis=0).tolist()))
 
 
@@ -129,8 +128,8 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
         for name, column, factor in (("iteration", 0, workers), ("time", 2, 1)):
             figures = factor * _ratios(race, baseline, column)
             row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), figures.tolist(), strict=True))
-    diverged = f"{race.trial.diverged} diverged" * bool(race.trial.diverged)
-    notes = [obstacle, diverged, "best lr is at the grid's edge" * (at_edge and race.reached)]
+    setbacks = [f"{count} {outcome}" for outcome, count in race.trial.setbacks.items()]
+    notes = [obstacle, *setbacks, "best lr is at the grid's edge" * (at_edge and race.reached)]
     return row | {"note": "; ".join(filter(None, notes))}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import psgd
@@ -57,6 +58,27 @@ def test_a_diverged_run_says_so():
         simulate(Line(), lr=50, updates=5000)
     path = psgd.report(raised.value.run)
     assert "Status diverged" in path.read_text() and "loss" in figures_in(path)
+
+
+def test_a_run_that_worsened_is_not_just_called_finished(capsys):
+    Path("s.toml").write_text(
+        'problem = "kl-square"\nsimulate = true\nworkers = 1\nupdates = 20\ngrid.lr = [0.1, 0.2, 0.3]'
+    )
+    run = psgd.sweep("s.toml", "out", processes=1, quiet=True).runs[2]
+    reason = "the loss rose from 2.4 to 85"
+    run.folder.summary.write_text(json.dumps({"worsened": True, "reason": reason} | run.summary))
+    assert main(["sweep", "s.toml", "--out", "out", "--report"]) == 0
+    assert "3 cells: 2 finished, 1 worsened" in capsys.readouterr().out
+    rows = pd.read_csv("out/results.csv")
+    assert rows.worsened.tolist() == [False, False, True] and set(rows.status) == {"finished"}
+    assert rows.reason[2] == reason
+    page = Path("out/report.html").read_text()
+    assert "<dt>worsened</dt><dd>1</dd>" in page and "<td>worsened</td>" in page and reason in page
+    assert "lr=0.3 (1 of 1 worsened)" in figures_in(Path("out/report.html"))["loss"]
+    assert f"Status finished, but worsened: {reason}" in psgd.report(run.path).read_text()
+    assert f"The run worsened: {reason}." in psgd.theory(run.path)["notes"]
+    # It passed the target first, but it is no step size to recommend.
+    assert psgd.load_sweep("out").speedups(loss=1e-3).lr.tolist() == [0.2, 0.2]
 
 
 @pytest.mark.parametrize("rows", [0, 30])

@@ -20,7 +20,7 @@ def cell(workers, lr, crossing, seed=0, status="finished", variant="", **more):
     metrics = {"version": versions, "epoch": versions / 50, "seconds": 2 * versions / workers}
     given = {"problem": "line", "workers": workers, "lr": lr, "seed": seed, **more}
     return SimpleNamespace(
-        variant=variant, given=given, options=Options().record() | given, status=status,
+        variant=variant, given=given, options=Options().record() | given, status=status, outcome=status,
         summary={"max_delay_seen": workers - 1},
         run=SimpleNamespace(metrics=pd.DataFrame(metrics | {"loss": 1 - versions / crossing / 2})),
     )  # fmt: skip

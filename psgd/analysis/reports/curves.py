@@ -56,7 +56,7 @@ def curves_of(settings: Sequence[Setting]) -> list[Curve]:
         for trial in setting.trials if len(settings) == 1 else [min(setting.trials, key=lambda t: t.final_loss)]:
             name = label(setting.variant, setting.values | ({"lr": trial.lr} if tuned else {})) or "all cells"
             edge = " (edge)" * (len(settings) > 1 and setting.at_edge(trial))
-            fate = f" ({trial.diverged} of {len(trial.cells)} diverged)" * bool(trial.diverged)
+            fate = "".join(f" ({count} of {len(trial.cells)} {outcome})" for outcome, count in trial.setbacks.items())
             curves.append(Curve(shown(name) + (fate or edge), trial))
     return curves
 

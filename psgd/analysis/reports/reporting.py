@@ -20,7 +20,7 @@ from psgd.analysis.settings import settings_of
 from psgd.analysis.speedups import Unmeasured, common_target, for_reading, speedup_table
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.labels import varied_keys
-from psgd.analysis.sweeps.results import SETTLED, Sweep, load_sweep
+from psgd.analysis.sweeps.results import SETTLED, WORSENED, Sweep, load_sweep, outcome_of
 from psgd.analysis.targets import Target, read_target
 from psgd.analysis.theory.guides import Rebuilder
 from psgd.console import say
@@ -114,13 +114,15 @@ def _load(path: str | os.PathLike[str]) -> Run | Sweep:
 
 def _run_page(run: Run, rebuilder: Rebuilder) -> Page:
     options, summary = run.config["options"], run.summary
-    warnings = []
+    outcome, warnings = outcome_of(summary), []
     if run.status == RUNNING:
         warnings.append("This run has not ended, or was killed. The figures show what it has written so far.")
-    elif run.status != FINISHED:
-        warnings.append(": ".join(filter(None, [f"Status {run.status}", summary.get("reason")])))
-    hidden = ("reason", "workers", "ledger_checksum")
+    elif outcome != FINISHED:
+        status = f"Status {run.status}" + f", but {WORSENED}" * (outcome == WORSENED)
+        warnings.append(": ".join(filter(None, [status, summary.get("reason")])))
+    hidden = (WORSENED, "reason", "workers", "ledger_checksum")
     facts = {name: value for name, value in summary.items() if name not in hidden and value is not None}
+    facts["status"] = outcome
     parts: list[Picture | Table] = [*run_pictures(run, rebuilder)]
     if "workers" in summary:
         parts.append(Table("Each worker", "", pd.DataFrame(summary["workers"]), folded=True))
@@ -152,7 +154,7 @@ def _sweep_page(sweep: Sweep, target: Target | None, rebuilder: Rebuilder) -> Pa
     kinds = sorted({kind_of(run) for run in sweep.runs if run})
     problems = dict.fromkeys(os.path.basename(cell.given["problem"]) for cell in sweep.cells)
     subtitle = ", ".join([f"a sweep of {len(sweep):,} cells", *kinds, f"in {sweep.path.name}"])
-    return Page(", ".join(problems), subtitle, sweep.results.status.value_counts().to_dict(), warnings, parts)
+    return Page(", ".join(problems), subtitle, sweep.outcomes, warnings, parts)
 
 
 def _speedup_parts(sweep: Sweep, given: Target | None) -> list[Picture | Table]:
@@ -169,7 +171,7 @@ def _speedup_parts(sweep: Sweep, given: Target | None) -> list[Picture | Table]:
 
 
 def _cells_table(sweep: Sweep) -> Table:
-    results = sweep.results
+    results = sweep.results.assign(status=[cell.outcome for cell in sweep.cells])
     leading = list(results.columns[: results.columns.get_loc("status") + 1])
     rows = results[[name for name in dict.fromkeys([*leading, *_CELL_FIGURES, "reason"]) if name in results]]
     rows = rows.loc[:, (rows.notna() & (rows != "")).any()]

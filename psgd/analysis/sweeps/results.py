@@ -21,10 +21,15 @@ from psgd.runs.run import Run, load_run
 if TYPE_CHECKING:
     import pandas as pd
 
-PENDING = "pending"
+PENDING, WORSENED = "pending", "worsened"
 SETTLED = (FINISHED, STOPPED, DIVERGED)  # running such a cell again would add nothing
 _LONGEST_REASON = 500
 _NOT_IN_ROWS = ("out", "resume", "quiet")
+
+
+def outcome_of(summary: Mapping[str, Any]) -> str:
+    """The status, or `worsened` for a run that ended in order with its loss above where it began."""
+    return WORSENED if summary.get(WORSENED) is True else summary["status"]
 
 
 class CellResult:
@@ -41,6 +46,10 @@ class CellResult:
             summary = summary | {"status": FAILED, "reason": entry["failure"]}
         self.summary: dict[str, Any] = summary
         self.status: str = summary["status"]
+
+    @property
+    def outcome(self) -> str:
+        return outcome_of(self.summary)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -62,7 +71,7 @@ class CellResult:
         }
         figures = {_column_of_figure(name): value for name, value in self.summary.items() if name != "workers"}
         names = {"variant": self.variant, "folder": f"cells/{self.folder}"}
-        return figures | {"reason": self.short_reason} | options | names
+        return figures | {WORSENED: self.outcome == WORSENED, "reason": self.short_reason} | options | names
 
 
 def column_of(option: str) -> str:
@@ -79,7 +88,7 @@ def _column_of_figure(name: str) -> str:
 def columns_of(cells: Sequence[CellResult]) -> list[str]:
     """What tells the cells apart comes first, then what came of them, then the other options."""
     varied = map(column_of, varied_keys([cell.given for cell in cells]))
-    return list(dict.fromkeys(["variant", *varied, "status", *(name for cell in cells for name in cell.row)]))
+    return list(dict.fromkeys(["variant", *varied, "status", WORSENED, *(name for cell in cells for name in cell.row)]))
 
 
 class Sweep:
@@ -102,8 +111,13 @@ class Sweep:
         return [cell.run for cell in self.cells]
 
     @property
+    def outcomes(self) -> dict[str, int]:
+        """How many cells came to each, the commonest first."""
+        return dict(Counter(cell.outcome for cell in self.cells).most_common())
+
+    @property
     def tally(self) -> str:
-        return ", ".join(f"{count} {status}" for status, count in Counter(c.status for c in self.cells).most_common())
+        return ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())
 
     @functools.cached_property
     def results(self) -> "pd.DataFrame":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from psgd.analysis.rates import fit_rate
+from psgd.analysis.sweeps.results import WORSENED, outcome_of
 from psgd.analysis.theory.case import Case
 from psgd.analysis.theory.claims import DISTANCE, LEAST, MEAN, PATH, Claim
 from psgd.core.step_sizes import settled_numbers
@@ -51,6 +52,8 @@ class Measured:
         assert case.run is not None and case.updates is not None
         if case.run.status != "finished":
             yield f"The run's status is {case.run.status}."
+        if outcome_of(case.run.summary) == WORSENED:
+            yield f"The run worsened: {case.run.summary.get('reason')}."
         yield "The bounds are on expectations, and one run may lie above them."
         if len(late) >= _FEWEST_POINTS:
             yield f"Rates are slopes on logarithmic axes, from version {late[0]:,} to {late[-1]:,}."
