@@ -46,5 +46,9 @@ case $mode in
     *) refuse "--mode must be fixed, uniform, simulated or real, not '$mode'" ;;
 esac
 
-exec psgd sweep /dev/null --out "$out" --report "${settings[@]}" \
+# The README installs into the checkout's .venv, and does not activate it.
+psgd=$(command -v psgd || command -v "$(dirname "$0")/../.venv/bin/psgd") ||
+    refuse "there is no psgd on PATH or in the checkout's .venv; install it as the README says"
+
+exec "$psgd" sweep /dev/null --out "$out" --report "${settings[@]}" \
     --set "grid.lr=$(as_list '' "$lrs")" --set "grid.seed=$(as_list '' "$seeds")"

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from psgd.analysis.sweeps.clock import stretch
 from psgd.analysis.sweeps.labels import differing_values, label
 from psgd.analysis.sweeps.results import SETTLED, WORSENED, CellResult
 from psgd.core.coordinator import DIVERGED
@@ -72,8 +73,10 @@ class Setting:
 
 
 def metrics_of(cell: CellResult) -> pd.DataFrame:
+    """On the sweep's clock."""
     assert cell.run is not None
-    return cell.run.metrics
+    metrics, factor = cell.run.metrics, stretch(cell.options)
+    return metrics if factor == 1 else metrics.assign(seconds=metrics.seconds * factor)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from psgd.analysis.settings import SETBACKS, Setting, Trial, metrics_of, settings_of
+from psgd.analysis.sweeps.clock import timed_workers
 from psgd.analysis.sweeps.results import CellResult
 from psgd.analysis.targets import METRICS, Cost, Target
 from psgd.config import PROBLEM_OPTIONS
@@ -50,9 +51,10 @@ def speedup_table(cells: Sequence[CellResult], target: Target) -> pd.DataFrame:
         raise Unmeasured(f"no cell of this sweep measures {target.metric}; choose a target from {choices}")
     races = {id(setting): [_race(trial, target) for trial in setting.trials] for setting in settings}
     serials = [setting for setting in settings if _is_serial(setting)]
+    stand_ins = [setting for setting in settings if _takes_turns(setting)]
     rows = []
     for setting in settings:
-        serial = _serial_for(setting, serials)
+        serial = _serial_for(setting, serials) or _serial_for(setting, stand_ins)
         baseline, own = _best(races[id(serial)]) if serial else None, races[id(setting)]
         same_step = [race for race in own if baseline and np.isclose(race.trial.lr, baseline.trial.lr, 0, 0, True)]
         if serial and baseline and same_step:
@@ -95,7 +97,19 @@ def _best(races: list[_Race]) -> _Race:
 
 
 def _is_serial(setting: Setting) -> bool:
-    return setting.options["workers"] == 1 and not setting.trials[0].cells[0].summary["max_delay_seen"]
+    return timed_workers(setting.options) == 1 and not setting.trials[0].cells[0].summary["max_delay_seen"]
+
+
+def _takes_turns(setting: Setting) -> bool:
+    """Waiting for a bound of 0 keeps one worker busy at a time, which is a serial run in its steps and its clock."""
+    return [setting.options[key] for key in ("max_delay", "aggregate", "on_stale")] == [0, 1, "wait"]
+
+
+def _series(setting: Setting) -> str:
+    """The same for settings that differ only in their number of workers, which an imposed delay stands for."""
+    if not (delay := setting.options["delay"]):
+        return setting.label(without=["workers"])
+    return ", ".join(filter(None, [setting.label(without=["delay"]), f"{delay.partition(':')[0]} delays"]))
 
 
 def _serial_for(setting: Setting, serials: list[Setting]) -> Setting | None:
@@ -112,10 +126,10 @@ def _serial_for(setting: Setting, serials: list[Setting]) -> Setting | None:
 
 
 def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_edge: bool) -> dict[str, Any]:
-    workers = setting.options["workers"]
+    workers = timed_workers(setting.options)
     row = {
         "setting": setting.label() or "all cells",
-        "series": setting.label(without=["workers"]),
+        "series": _series(setting),
         "workers": workers,
         "tuning": tuning,
         "lr": race.trial.lr,
@@ -129,7 +143,8 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
             figures = factor * _ratios(race, baseline, column)
             row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), figures.tolist(), strict=True))
     setbacks = [f"{count} {outcome}" for outcome, count in race.trial.setbacks.items()]
-    notes = [obstacle, *setbacks, "best lr is at the grid's edge" * (at_edge and race.reached)]
+    timing = f"timed as {workers:g} worker{'s' * (workers > 1)}" * bool(setting.options["delay"] and race.reached)
+    notes = [obstacle, timing, *setbacks, "best lr is at the grid's edge" * (at_edge and race.reached)]
     return row | {"note": "; ".join(filter(None, notes))}
 
 

@@ -70,11 +70,13 @@ def in_pages(curves: list[Curve]) -> list[list[Curve]]:
 def caption_of(settings: Sequence[Setting], curves: list[Curve], pages: list[list[Curve]]) -> str:
     drawn = sum(curve.trial.diverged for curve in curves)
     undrawn = sum(trial.diverged for setting in settings for trial in setting.trials) - drawn
+    imposed = any(setting.options["delay"] for setting in settings)
     left_out = len(curves) - sum(map(len, pages))
     tuned = len(settings) > 1 and any(len(setting.trials) > 1 for setting in settings)
     sentences = [
         "Medians over seeds, with a band from the lowest to the highest.",
         tuned and "Each setting has the step size with the lowest final loss; “edge” marks one at the end of the grid.",
+        imposed and "An imposed delay is timed as the number of workers that would cause it.",
         drawn and "A cross on the top edge is a run that diverged.",
         undrawn and f"At other step sizes {undrawn} more diverged; the table of cells lists them.",
         left_out and f"{left_out} more curves did not fit; results.csv has their cells.",

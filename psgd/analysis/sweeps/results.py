@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from psgd.analysis.sweeps.clock import retimed
 from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.targets import Target, read_target
@@ -41,7 +42,7 @@ class CellResult:
         self.run: Run | None = None
         with suppress(InputError):
             self.run = load_run(folder.cells / self.folder)
-        summary = self.run.summary if self.run else {"status": PENDING}
+        summary = retimed(self.run.summary, self.options) if self.run else {"status": PENDING}
         if entry.get("failure") and summary["status"] not in SETTLED:
             summary = summary | {"status": FAILED, "reason": entry["failure"]}
         self.summary: dict[str, Any] = summary
