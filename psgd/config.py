@@ -8,6 +8,8 @@ from typing import Any
 from psgd import parsing as read
 from psgd.errors import unknown
 
+FORMAT_VERSION = 2  # of the run folder
+EVAL_SAMPLES = 2000
 MAX_WORKERS = 10_000
 ALGORITHMS = ("con", "incon", "hogwild", "sync", "smg", "async-smg", "local-smg")
 OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw", "adagrad", "rmsprop")
@@ -91,12 +93,15 @@ class Options:
     noise: float | None = _option("problem", None, read.not_negative, "X", "noise of a generated problem")
 
     eval_every: str = _option("output", "1epoch", read.span, "SPAN", "500 (updates), 2epochs, 30s or never")
-    eval_samples: int | str = _option(
-        "output", 2000, read.word_or(read.whole(1), all="all"), "n|all",
-        "training rows that loss and grad_norm are measured on",
+    eval_samples: int | str | None = _option(
+        "output", None, read.word_or(read.whole(1), all="all"), "n|all",
+        f"training rows for loss and grad_norm (default: {EVAL_SAMPLES}; under never, a twentieth of a short run's)",
     )  # fmt: skip
     out: str | None = _option("output", None, read.path, "DIR", "the run folder (default: new, under runs/)")
-    checkpoint_every: str = _option("output", "300s", read.span, "SPAN", "as --eval-every; also at the end")
+    checkpoint_every: str = _option(
+        "output", "auto", read.word_or(read.span, auto="auto"), "SPAN",
+        "as --eval-every, and also at the end; auto is as often as takes a hundredth of the time",
+    )  # fmt: skip
     resume: bool = _option("output", False, read.flag, "", "continue the run in --out, or start it if absent")
     quiet: bool = _option("output", False, read.flag, "", "no progress bar and no closing summary")
 
@@ -113,7 +118,7 @@ class Options:
     )
     transport: str = _choice("runtime", ("auto", "messages"), "auto shares memory on the server's host")
     wire: str = _choice("runtime", ("exact", "bfloat16"), "bfloat16 halves the traffic of reads and gradients")
-    restarts: int = _option("runtime", 0, read.whole(0), "n", "resume up to n times if a rank is killed")
+    restarts: int = _option("runtime", 3, read.whole(0), "n", "resume up to n times if a rank is killed")
     threads: int | None = _option(
         "runtime", None, read.whole(1, 4096), "n", "compute threads per worker (default: its share of cores)"
     )
@@ -129,6 +134,8 @@ class Options:
     )
     lr_scheduler_interval: str | None = _option("python", None, read.one_of("update", "epoch"), "", "")
     callback: Callable[[dict[str, Any]], Any] | None = _option("python", None, read.function, "", "")
+    # A run keeps the version that it began with, which decides how its buffers are merged and its losses weighed.
+    format_version: int = _option("python", FORMAT_VERSION, read.whole(1, FORMAT_VERSION), "", "")
 
     @property
     def synchronous(self) -> bool:

@@ -8,7 +8,8 @@ from typing import TextIO
 def say(text: str, stream: TextIO | None) -> None:
     if stream is not None:
         with suppress(OSError, ValueError):
-            print(text, file=stream, flush=True)
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def is_watched() -> bool:

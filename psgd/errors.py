@@ -23,6 +23,10 @@ class Diverged(RunFailed):
     """A loss or a gradient stopped being finite."""
 
 
+class WriteFailed(RunFailed, OSError):
+    """The run folder cannot be written, as on a full disk."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run. `run` is its `psgd.Run`, with the weights so far."""
 

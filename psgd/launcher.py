@@ -11,10 +11,9 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
-from multiprocessing.reduction import send_handle
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import psutil
@@ -27,6 +26,7 @@ from psgd.runtimes.mpich_memory import StartUpWatch
 from psgd.runtimes.mpiexec import Mpiexec
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.probing import Probe
 from psgd.runtimes.watcher import Watcher, in_parent
 
 MAX_OWN_WORKERS = 256
@@ -36,17 +36,17 @@ _SECONDS_TO_SAVE = 60.0  # after Ctrl-C; a second one does not wait
 _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
 
 
-def launch(plan: Plan, parcel: int, watcher: Watcher) -> Outcome:
+def launch(plan: Plan, parcel: int, probe: Probe | None, watcher: Watcher) -> Outcome:
     """Run on `workers` + 1 new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
     options = plan.options
     if options.workers > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
     # What took a trial or an estimate to settle, rank 0 need not settle again.
-    settled = {name: getattr(options, name) for name in ("workers", "memory_format", "lr_schedule")}
+    settled = {name: getattr(options, name) for name in ("workers", "memory_format", "lr_schedule", "eval_samples")}
     settled |= {"restarts": 0, "callback": options.callback and in_parent}
     for restarts_left in range(options.restarts, -1, -1):
         with ExitStack() as cleanup:
-            ranks = _Ranks(plan, parcel, settled, watcher, cleanup)
+            ranks = _Ranks(plan, parcel, (settled, probe), watcher, cleanup)
             with watcher.catching_signals():
                 outcome = ranks.attend()
         if outcome:
@@ -59,6 +59,8 @@ def launch(plan: Plan, parcel: int, watcher: Watcher) -> Outcome:
     if ranks.path:
         mark_ended(ranks.path, FAILED, ended.reason or "killed before it could save")
         run = load_run(ranks.path)
+        if ended.status == FAILED:
+            ended = ended._replace(reason=f"{ended.reason}\nTo go on, repeat the run with --resume --out {ranks.path}")
         ended = ended._replace(path=ranks.path, config=run.config, summary=run.summary)
     watcher.ended(ended)
     return ended
@@ -68,14 +70,15 @@ class _Ranks:
     """The calls of one job's ranks: what each is handed, and what it tells."""
 
     def __init__(
-        self, plan: Plan, parcel: int, settled: Mapping[str, Any], watcher: Watcher, cleanup: ExitStack
+        self, plan: Plan, parcel: int, briefing: tuple[Any, ...], watcher: Watcher, cleanup: ExitStack
     ) -> None:
-        self._plan, self._parcel, self._settled = plan, parcel, settled
+        self._plan, self._parcel, self._briefing = plan, parcel, briefing
         self._size, self._watcher, self._cleanup = plan.options.workers + 1, watcher, cleanup
         self.path: str | None = None
         self.cause_of_death = ""
         self._connections: dict[Connection, int] = {}  # each one's rank
         self._outcome: Outcome | None = None
+        self._links: list[int] = []
         short = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER else "/tmp"
         self._folder = cleanup.enter_context(
             tempfile.TemporaryDirectory("", "psgd-", short, ignore_cleanup_errors=True)
@@ -133,28 +136,47 @@ class _Ranks:
             self._outcome = None  # by Open MPI, because of that death
         if dead and not self._outcome:
             suspects = " or ".join(f"rank {rank}" for rank in sorted({*dead, *self._job.dying_ranks()}))
+            if self.path:
+                with self._job.held_back():
+                    self._let_server_save()
             self._note_death(f"{suspects} was killed, or crashed")
+
+    def _let_server_save(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        for server in [connection for connection, rank in self._connections.items() if rank == 0]:
+            with suppress(EOFError, OSError):
+                server.send(INTERRUPTED)
+                while server.poll(deadline - time.monotonic()) and server.recv()[0] != "ended":
+                    pass
 
     def _welcome(self) -> None:
         connection = self._cleanup.enter_context(Connection(self._listener.accept()[0].detach()))
         # A stream that was closed at start-up has had its number taken by some file since.
         streams = [n if stream else self._job.log.fileno() for n, stream in ((1, sys.__stdout__), (2, sys.__stderr__))]
         with suppress(EOFError, OSError, psutil.Error):  # a rank that is dead already ends mpiexec
-            rank, pid = connection.recv()
+            rank, pid, sends_link = connection.recv()
+            if sends_link:  # while it is open here too, MPICH is slow to learn of a death and to kill the server
+                self._links.append(recv_handle(connection))
             self._job.add_rank(rank, pid)
             self._mpich_file.rank_called(rank, pid)
-            connection.send((sys.path, sys.argv, self._plan.name, self._settled))
+            connection.send((sys.path, sys.argv, self._plan.name, *self._briefing))
             for descriptor in (self._parcel, *streams):
                 send_handle(connection, descriptor, pid)
             self._connections[connection] = rank
         if len(self._job.ranks) == self._size:
             shutil.rmtree(self._folder, ignore_errors=True)
 
+    def _close_links(self) -> None:
+        while self._links:
+            os.close(self._links.pop())
+
     def _note_death(self, cause: str) -> None:
+        self._close_links()
         self.cause_of_death = "\n".join([cause, *self._job.last_words()])
 
     def _end(self) -> None:
         for connection in self._connections:
             connection.close()  # rank 0 may be blocked on it
+        self._close_links()
         self._job.end(_SECONDS_TO_EXIT if self._outcome else 0)
         self._mpich_file.remove()

@@ -17,8 +17,11 @@ from psgd.runs.ledger import checksum
 from psgd.runs.run import Run, load_run
 from psgd.runtimes import provenance
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.probing import advice_on_hashes
 from psgd.runtimes.replay import BrokenLedger, Replay
 from psgd.runtimes.threads import Threads
+
+_UNKNOWN_CAUSE = "the problem's code or model.safetensors has changed, or the code is not deterministic"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +64,10 @@ def replay(
         weights = engine.weights()
     except BrokenLedger as error:
         raise ReplayMismatch(f"{run.folder.ledger} has changed: {error}") from None
-    run.weights_like(weights)
-    identical = all(weights[name].tobytes() == saved.tobytes() for name, saved in run.weights.items())
-    worst, name = max((_difference(weights[name], saved), name) for name, saved in run.weights.items())
-    ledger_changed = checksum(run.ledger) != run.summary["ledger_checksum"]
+    last = run.weights_like(weights).items()
+    identical = all(weights[name].tobytes() == saved.tobytes() for name, saved in last)
+    worst, name = max((_difference(weights[name], saved), name) for name, saved in last)
+    ledger_changed = checksum(run.folder.ledger) != run.summary["ledger_checksum"]
     if not ledger_changed and (identical or (rtol and worst <= rtol)):
         return Replayed(weights, run.summary["updates"], identical, worst)
     causes = [f"{run.folder.ledger} has changed since the run"] * ledger_changed
@@ -74,7 +77,7 @@ def replay(
     start = "" if engine.first_different_job is None else f", starting at job {engine.first_different_job}"
     raise ReplayMismatch(
         f"the weights differ by up to {worst:.3g} (relative, in {name}){start}: "
-        + ("; ".join(causes) or "the problem's code or model.safetensors has changed, or the code is not deterministic")
+        + ("; ".join(causes) or f"{_UNKNOWN_CAUSE}{advice_on_hashes()}")
     )
 
 
@@ -99,6 +102,10 @@ def _options_of(recorded: dict[str, Any], rule: Any, optimizer: Any) -> Options:
     if rule is None and (is_object(recorded["rule"]) or is_object(recorded["rule_arg"])):
         raise InputError(f"the run's rule was the object {recorded['rule']}; pass one as psgd.replay(..., rule=)")
     changes: dict[str, Any] = {"callback": None, "lr_scheduler": None}
+    if recorded["device"] == "cuda":
+        import torch
+
+        changes["device"] = "cuda" if torch.cuda.is_available() else "cpu"  # a mismatch then names the GPU
     if rule is not None:
         changes |= {"rule": rule} | ({} if isinstance(rule, str) or callable(rule) else {"rule_arg": None})
     if is_object(recorded["optimizer"]) or recorded["lr_scheduler"]:

@@ -92,10 +92,6 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
         for name in ("lr", "momentum", "weight_decay"):
             refuse(name in given, f"{name}= and optimizer= were both given; set {name} in the optimizer alone")
     refuse(
-        options.lr_scheduler and not options.lr_scheduler_interval,
-        'lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps',
-    )
-    refuse(
         options.lr_scheduler_interval and not options.lr_scheduler,
         "lr_scheduler_interval= needs lr_scheduler=",
     )

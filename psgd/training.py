@@ -1,5 +1,6 @@
 """`psgd.train`: options in, a Run out."""
 
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from psgd import config
 from psgd.console import say
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
-from psgd.errors import Diverged, InputError, Interrupted, RunFailed
+from psgd.errors import Diverged, InputError, Interrupted, RunFailed, WriteFailed
 from psgd.launcher import launch
 from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.resolution import resolve
@@ -18,9 +19,10 @@ from psgd.runs.folder import RunFolder
 from psgd.runs.run import Run
 from psgd.runs.summary_text import summary_text
 from psgd.runtimes import resuming
-from psgd.runtimes.launch_environment import launched_rank, launched_size
+from psgd.runtimes.launch_environment import launched_rank, launched_size, refuse_other_launchers
 from psgd.runtimes.outcome import REFUSED, Outcome, weights_to_keep
 from psgd.runtimes.plan import Plan, make_plan
+from psgd.runtimes.probing import take_probe
 from psgd.runtimes.recorder import describe
 from psgd.runtimes.shipping import ship
 from psgd.runtimes.simulated import simulate
@@ -41,7 +43,7 @@ def train(problem: Any, **options: Any) -> Run:
 
 def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     """`name` is what a replay will rebuild the problem from. A sweep passes one that it has built already."""
-    under_launcher = launched_size() > 1
+    under_launcher = _is_under_launcher()
     console = Console(options.get("quiet") is True, options.get("callback"), under_launcher)
     is_unseeded = is_torch_problem(problem) and options.get("seed") is None
     # Under a launcher the folder may look different to each rank, but only rank 0's seed counts.
@@ -62,6 +64,15 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     return _conclude(outcome, weights, options.get("quiet") is True, under_launcher)
 
 
+def _is_under_launcher() -> bool:
+    refuse_other_launchers()
+    if (size := launched_size()) is None:
+        from psgd.runtimes.mpi.process import PROCESS
+
+        size = PROCESS.size
+    return size > 1
+
+
 def _train_here(
     problem: Any, options: Mapping[str, Any], name: str | None, console: Console
 ) -> tuple[Plan, Outcome, Weights | None]:
@@ -78,6 +89,7 @@ def _train_here(
             parcel = ship(problem, name, given | {"callback": None})
             cleanup.callback(os.close, parcel)
         plan = make_plan(problem, name, given)
+        console.planned(plan)
         if earlier and users_model:
             before = plan.objective.copy_of_weights()
             cleanup.callback(plan.objective.load, before)
@@ -85,7 +97,11 @@ def _train_here(
         description = describe(plan) if earlier or resolved.in_process else {}
         outcome = resuming.take_up(earlier, plan, description, console) if earlier else None
         if outcome is None:
-            outcome = simulate(plan, description, console) if resolved.in_process else launch(plan, parcel, console)
+            probe = take_probe(plan)
+            if resolved.in_process:
+                outcome = simulate(plan, description | {"probe": probe}, console)
+            else:
+                outcome = launch(plan, parcel, probe, console)
     return plan, outcome, weights_to_keep(outcome, before) if users_model else None
 
 
@@ -97,9 +113,9 @@ def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:
 
         remember(plan.problem.model, plan.options.seed)
     if outcome.optimizer_state:
-        from psgd.pytorch.tensors import to_tensors
+        from psgd.pytorch.optimizers import load_state
 
-        plan.options.optimizer.load_state_dict(to_tensors(outcome.optimizer_state["optimizer"]))
+        load_state(plan.options.optimizer, outcome.optimizer_state)
 
 
 def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_launcher: bool) -> Run:
@@ -114,7 +130,22 @@ def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_laun
     if kind is None:
         assert run is not None
         return run
-    advice = "; try a smaller --lr or --max-delay" if kind is Diverged else ""
-    error = kind(f"the run diverged: {outcome.reason}{advice}" if advice else outcome.reason or outcome.status)
+    message = outcome.reason or outcome.status
+    if kind is Diverged:
+        has_stepped = run and run.summary.get("updates")
+        advice = (
+            "try a smaller --lr or --max-delay" if has_stepped else "no step was made, so check the data and the loss"
+        )
+        message = f"the run diverged: {message}; {advice}"
+    elif kind is Interrupted and not under_launcher:
+        sys.excepthook = functools.partial(_exit_as_interrupted, sys.excepthook)
+    error = (WriteFailed if outcome.is_disks_fault else kind)(message)
     vars(error).update(run=run, on_every_rank=under_launcher)
     raise error
+
+
+def _exit_as_interrupted(earlier_hook: Any, kind: type[BaseException], *error: Any) -> None:
+    """Python gives the status of a Ctrl-C to an uncaught KeyboardInterrupt itself, and to no subclass."""
+    earlier_hook(kind, *error)
+    if issubclass(kind, Interrupted) and not hasattr(sys, "ps1"):
+        sys.exit(130)

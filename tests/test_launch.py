@@ -170,7 +170,7 @@ def test_a_signal_saves_the_weights_and_leaves_nothing_behind(launcher, number):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_after_a_kill_the_launcher_restarts_from_the_checkpoint(victim):
-    words = [*ENDLESS, "--updates", "600", "--workers", "2", "--checkpoint-every", "50", "--restarts", "1"]
+    words = [*ENDLESS, "--updates", "600", "--workers", "2", "--checkpoint-every", "50"]
     with Command([*PSGD, *words]) as command:
         command.until_training("run", rows=120)
         command.rank(victim).kill()
@@ -179,6 +179,14 @@ def test_after_a_kill_the_launcher_restarts_from_the_checkpoint(victim):
     run = psgd.load_run("run")
     audit(run, jobs=600)
     assert run.config["earlier_stages"][0]["until_version"] >= 100 and psgd.replay(run).identical
+
+
+def test_ctrl_c_ends_a_script_with_130():
+    script = "import psgd; psgd.train('quadratic', simulate=True, updates=10**9, out='run')"
+    with Command([sys.executable, "-c", script]) as command:
+        command.until_training("run")
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 130
 
 
 def test_killing_the_ranks_parent_as_they_start_leaves_nothing_behind():
@@ -201,14 +209,16 @@ if "1" in map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK")):
 
 
 def test_without_restarts_a_kill_fails_the_run_and_a_resume_may_change_the_workers():
-    with Command([*PSGD, *ENDLESS, "--workers", "2", "--checkpoint-every", "20"]) as command:
+    with Command([*PSGD, *ENDLESS, "--workers", "2", "--checkpoint-every", "1000s", "--restarts", "0"]) as command:
         command.until_training("run", rows=50)
         shared = [Path(part.path) for part in command.rank(1).memory_maps() if part.path.startswith("/dev/shm/")]
         command.rank(1).kill()
         assert command.finish(timeout=10) == 1
     assert shared and not any(map(Path.exists, shared))
-    assert "rank 1" in command.stderr and psgd.load_run("run").status == "failed"
-    updates = len(psgd.load_run("run").ledger) + 30
+    killed = psgd.load_run("run")
+    assert "psgd: rank 1 was killed" in command.stderr and "--resume --out" in command.stderr
+    assert killed.status == "failed" and killed.last_state()["server"]["version"] == killed.summary["updates"] >= 50
+    updates = len(killed.ledger) + 30
     run = psgd.train("quadratic", out="run", resume=True, workers=3, updates=updates)
     audit(run, jobs=updates)
     assert psgd.replay(run).identical

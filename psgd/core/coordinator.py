@@ -30,6 +30,9 @@ class Workers(Protocol):
     def snapshot(self, version: int) -> Vector:
         """The iterate of the evaluation that is being reported. Kept only for a run with a callback."""
 
+    def now(self) -> float:
+        """The run's clock."""
+
     def finish_writes(self) -> None:
         """Return once the iterate holds every update, where workers write to it themselves."""
 
@@ -58,6 +61,9 @@ class Coordinator:
         self._rows: dict[int, dict[str, float]] = {}  # evaluations that are not yet reported, by version
         self._last_evaluated = -1
         self._halted_at = 0.0
+        # The ledger's rows since the open update began. Its jobs are applied only once it is made.
+        self._pending: list[tuple[Job, int, str, float]] = []
+        self.is_consistent = True  # False after an error in the midst of an update
 
     @property
     def evaluating(self) -> bool:
@@ -73,7 +79,6 @@ class Coordinator:
 
     def begin(self, workers: Workers, journal: Journal) -> None:
         self._workers, self._journal = workers, journal
-        self._decided = journal.decided
         self._free_since = [self.train_seconds] * self.scheduler.workers
         self._evaluations.due(self.server.version, self.server.applied, self.train_seconds)
         self._move_fence()
@@ -82,7 +87,7 @@ class Coordinator:
 
     def end(self) -> None:
         """Let go of the runtime, which refers back to this, so that its vectors are freed at once."""
-        del self._workers, self._journal, self._decided
+        del self._workers, self._journal
         self.scheduler.visible, self.server.stepper = None, self.server.rule
 
     def hand_out(self, now: float, most: int = 0) -> bool:
@@ -150,7 +155,7 @@ class Coordinator:
                 self.status = status
 
     def halt(self, status: str, reason: str, now: float) -> None:
-        """End now. The open update is made, so that the weights agree with the ledger."""
+        """End now. The open update is given up, so that a resume makes it whole."""
         if self.status in (DIVERGED, INTERRUPTED, FAILED) and status == DIVERGED:
             return
         if self.status == DIVERGED and status == INTERRUPTED:  # only the last evaluation is cut short
@@ -158,13 +163,16 @@ class Coordinator:
             self._last_evaluated = self.server.version
             return
         self.status, self.reason, self._halted_at = status, reason, now
+        pending, self._pending = self._pending, []
+        self.scheduler.abandon([job for job, _, outcome, _ in pending if outcome == APPLIED])
+        self.server.discard_open_update()
+        for job, version, outcome, when in pending:
+            self._decided(job, version, LOST if outcome == APPLIED else outcome, when)
         for job in list(self.scheduler.undecided.values()):
             if not math.isnan(job.arrived):
                 self.scheduler.give_back(job.worker)
             self.scheduler.lose(job)
             self._decided(job, self.server.version, LOST, now)
-        if self.server.open_results:
-            self._update(now)
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates."""
@@ -183,26 +191,39 @@ class Coordinator:
         self.train_seconds, self._last_evaluated = state["seconds"], state["last_evaluated"]
         self.waited[: len(state["waited"])] = state["waited"]
 
+    def _decided(self, job: Job, version: int, outcome: str, now: float) -> None:
+        if self._pending:
+            self._pending.append((job, version, outcome, now))
+        else:
+            self._journal.decided(job, version, outcome, now)
+
     def _apply(self, job: Job | None, now: float) -> None:
         scheduler, server = self.scheduler, self.server
         while job is not None:
+            self._pending.append((job, server.version, APPLIED, now))
             result, read = self._workers.fetch(job)
             if math.isnan(job.loss):
-                self._decided(job, server.version, DROPPED, now)
+                self._pending[-1] = job, server.version, DROPPED, now
                 self.halt(DIVERGED, f"job {job.number} gave a loss or a gradient that is not finite", now)
                 return
+            self.is_consistent = False
             server.take(job, result, read)
-            self._decided(job, server.version, APPLIED, now)
+            self.is_consistent = True
             if scheduler.filled == scheduler.aggregate or scheduler.update_ready:
                 self._update(now)
             job = scheduler.next_held()
 
     def _update(self, now: float) -> None:
         scheduler, server = self.scheduler, self.server
+        self.is_consistent = False
         server.update()
         self.train_seconds = now
+        pending, self._pending = self._pending, []
+        for row in pending:
+            self._journal.decided(*row)
         for late in scheduler.advance():
             self._decided(late, server.version, DROPPED, now)
+        self.is_consistent = True
         if self.status is not None:
             return
         if not scheduler.undecided and scheduler.drained:

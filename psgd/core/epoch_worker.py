@@ -57,12 +57,12 @@ class EpochWorker:
         else:
             loss = self._run_steps(turn, worker)
         result.parameters[:], result.extras[:], result.state[:] = self._x.values, state["u"], self._x.state
-        result.state_since(self.read.counters_and_averages())
+        result.state_since(self.read)
         return sampler.lengths[worker], result.loss_if_finite(loss)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, version: int) -> dict[str, float]:
         self._start_from_read()
-        return self._worker.evaluate()
+        return self._worker.evaluate(version)
 
     def _start_from_read(self) -> None:
         self._x.values[:], self._x.state[:] = self.read.parameters, self.read.state

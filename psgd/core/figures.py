@@ -5,7 +5,7 @@ from typing import Any
 
 from psgd.errors import InputError
 
-_RESERVED = ("version", "epoch", "seconds", "lr", "loss", "grad_norm", "status", "updates", "workers")
+_RESERVED = ("version", "epoch", "seconds", "lr", "loss", "grad_norm", "status", "updates", "workers", "worsened")
 
 
 def checked_figures(source: str, figures: Any) -> dict[str, float]:

@@ -1,20 +1,22 @@
 """The flat memory that weights and results live in.
 
     values   = parameters, then extras   one dtype; what rules and averaging work on
-    buffers                              raw bytes; an applied job overwrites them
+    buffers                              raw bytes; an applied job overwrites those that it changed
     averages                             running averages; an applied job continues them
-    counters                             integers; an applied job adds its increments
+    counters                             an applied job adds its increments
     marks                                results only: which parameters have a gradient
+    count                                results only: how many terms the loss is a mean of
 
 Buffers, averages and counters together are the `state`. A job that takes k steps of a running average b
-returns r = b_new − decay^k b_read, and the server sets b ← decay^k b + r. That is the serial recurrence at
-any delay. Overwriting b would slow it by a factor of the delay, and adding b_new − b_read would diverge.
+returns r = (b_new − K b_read) / G, and the server sets b ← K b + G r. For a moving average K = decay^k and G = 1.
+For the plain mean of all n steps so far, G = k / n and K = 1 − G. That is the serial recurrence at any delay.
+Overwriting b would slow it by a factor of the delay, and adding b_new − b_read would diverge.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +40,7 @@ class Segment(NamedTuple):
 
 class Average(NamedTuple):
     segment: Segment
-    decay: float
+    decay: float | None  # None for the plain mean of all steps
     counter: str  # the int64 counter of its steps
 
 
@@ -64,9 +66,10 @@ class Layout:
         averages: Sequence[Average] = (),
         marks: int = 0,
         extras: int = 0,
+        overwrites_unchanged: bool = False,
     ) -> None:
         self.parameters, self.buffers, self.counters = tuple(parameters), tuple(buffers), tuple(counters)
-        self.averages = tuple(averages)
+        self.averages, self.overwrites_unchanged = tuple(averages), overwrites_unchanged
         self.dtype = parameters[0].dtype
         self.dimension = sum(segment.size for segment in parameters)
         self.spans: dict[str, slice] = {}
@@ -77,17 +80,27 @@ class Layout:
         self.counter_regions = self._place_by_dtype(counters)
         self.average_regions = self._place_by_dtype([average.segment for average in averages])
         self.mark_region = self._place((), spare=marks)
+        self.count_region = self._place((), spare=8 if marks else 0)
         self.state_region = slice(self.buffer_region.start, self.mark_region.start)
-        self._decays = [self._per_element(dtype, lambda average: average.decay) for dtype in self.average_regions]
+        self._decays = [
+            self._per_element(dtype, lambda average: math.nan if average.decay is None else average.decay)
+            for dtype in self.average_regions
+        ]
+        self._has_plain_means = any(average.decay is None for average in averages)
         self._steps_at = [
             self._per_element(dtype, lambda average: self.spans[average.counter].start // 8)
             for dtype in self.average_regions
         ]
 
-    def kept_parts(self, result: np.ndarray) -> list[np.ndarray]:
-        """decay^k for each element of each region of averages, from the increments in a result's bytes."""
-        steps = result.view(np.int64)
-        return [decays ** steps[places] for decays, places in zip(self._decays, self._steps_at, strict=True)]
+    def recurrences(self, result: np.ndarray, before: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
+        """K and G for each region of averages, from two vectors' bytes: their counters are k and n − k."""
+        for decays, places in zip(self._decays, self._steps_at, strict=True):
+            steps = result.view(np.int64)[places]
+            if self._has_plain_means:
+                is_plain, share = np.isnan(decays), steps / np.maximum(before.view(np.int64)[places] + steps, 1)
+                yield np.where(is_plain, 1 - share, decays**steps), np.where(is_plain, share, 1)
+            else:
+                yield decays**steps, 1.0
 
     def _per_element(self, dtype: np.dtype, figure: Callable[[Average], float]) -> np.ndarray:
         chosen = [average for average in self.averages if average.segment.dtype == dtype]
@@ -106,7 +119,7 @@ class Layout:
         return slice(start, end + spare)
 
     def with_extras(self, extras: int) -> "Layout":
-        return Layout(self.parameters, self.buffers, self.counters, self.averages, extras=extras)
+        return Layout(self.parameters, self.buffers, self.counters, self.averages, 0, extras, self.overwrites_unchanged)
 
     def describe(self) -> dict[str, str]:
         """Each segment's dtype and shape by name, to tell one model from another."""
@@ -133,28 +146,36 @@ class Vector:
         self.counters = [self.raw[region].view(dtype) for dtype, region in layout.counter_regions.items()]
         self.averages = [self.raw[region].view(dtype) for dtype, region in layout.average_regions.items()]
         self.marks = self.raw[layout.mark_region]
+        self.count = self.raw[layout.count_region].view(np.float64)  # empty where the samples are the count
         self.state = self.raw[layout.state_region]
         self.has_state = self.state.size > 0
 
     def absorb_state(self, result: "Vector") -> None:
         self.buffers[:] = result.buffers
+        recurrences = result.layout.recurrences(result.raw, self.raw)
+        for average, (kept, gain), news in zip(self.averages, recurrences, result.averages, strict=True):
+            average[:] = kept * average + gain * news
         for counter, increment in zip(self.counters, result.counters, strict=True):
             counter += increment
-        for average, kept, news in zip(
-            self.averages, result.layout.kept_parts(result.raw), result.averages, strict=True
-        ):
-            average[:] = kept * average + news
 
-    def counters_and_averages(self) -> list[np.ndarray]:
-        return [part.copy() for part in (*self.counters, *self.averages)]
+    def state_since(self, read: "Vector") -> None:
+        """Turn the state that a job left into what `absorb_state` takes."""
+        for counter, start in zip(self.counters, read.counters, strict=True):
+            counter -= start
+        recurrences = self.layout.recurrences(self.raw, read.raw)
+        for average, (kept, gain), start in zip(self.averages, recurrences, read.averages, strict=True):
+            average[:] = (average - kept * start) / np.where(gain, gain, 1)
 
-    def state_since(self, start: list[np.ndarray]) -> None:
-        """Turn the state into what `absorb_state` takes, given `counters_and_averages` as they were read."""
-        for counter, read in zip(self.counters, start, strict=False):
-            counter -= read
-        reads = start[len(self.counters) :]
-        for average, kept, read in zip(self.averages, self.layout.kept_parts(self.raw), reads, strict=True):
-            average[:] = average - kept * read
+    def take_unchanged_buffers(self, read: "Vector", current: "Vector") -> list[str]:
+        """A late job must not undo what others wrote meanwhile. Returns the buffers that it did change."""
+        changed = []
+        for segment in self.layout.buffers:
+            span = self.layout.spans[segment.name]
+            if not np.array_equal(self.raw[span], read.raw[span]):
+                changed.append(segment.name)
+            elif not self.layout.overwrites_unchanged:
+                self.raw[span] = current.raw[span]
+        return changed
 
     def loss_if_finite(self, loss: float) -> float:
         """NaN unless both the loss and this result are finite. One dot product is the cheapest test."""

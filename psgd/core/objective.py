@@ -1,8 +1,9 @@
 """What workers and run folders need of a problem. NumPy and torch problems each have an adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,10 @@ class Objective(ABC):
     layout: Layout
     samples: int
     evaluation_batch: int
+    settings: Mapping[str, Any] = {}  # a library's global ones, which hold while the objective is borrowed
     uses_global_generators = True
+    is_counting = False  # whether `count` is wanted of training jobs too, and not of evaluations alone
+    takes_shortcuts = True  # whether faster code may stand in for the user's own
 
     @abstractmethod
     def weights(self) -> Weights:
@@ -54,9 +58,23 @@ class Objective(ABC):
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         """Write the rows' mean gradient, change the result's buffers in place, and return the mean loss."""
 
+    def count(self, rows: np.ndarray) -> float:
+        """How many terms the last loss, which was of these rows, is the mean of."""
+        return len(rows)
+
     @abstractmethod
-    def measure(self, rows: np.ndarray) -> Mapping[str, float]:
-        """An evaluation's figures other than the loss and the gradient's norm on these training rows."""
+    def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
+        """An evaluation's figures other than the loss and the gradient's norm on these training rows.
+
+        `briefly` asks for no more test rows than that.
+        """
+
+    def structure(self) -> dict[str, str]:
+        """How each part of the model takes part in training, by name, beyond its shape."""
+        return {}
+
+    def check_batch_size(self, rows: int) -> None:  # noqa: B027
+        """Refuse now an epoch's short batch that the model would fail on."""
 
     def unsaved_state(self) -> Weights:
         """Arrays that the problem computes with and that are no weights. Ranks must agree on them too."""
@@ -76,6 +94,26 @@ class Objective(ABC):
     def borrowed(self) -> AbstractContextManager[None]:
         """Around all computing: afterwards the user's objects are as they were, and nothing is bound."""
 
+    @abstractmethod
+    def traceless(self) -> AbstractContextManager[None]:
+        """Around a pass of psgd's own, which must not advance a counter that the user's code keeps."""
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Around a callback, whose `model.eval()` or `model.train()` does not last."""
+        yield
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         yield
+
+
+@contextmanager
+def attributes_kept(owners: Iterable[object]) -> Iterator[None]:
+    before = [(vars(owner), dict(vars(owner))) for owner in owners if hasattr(owner, "__dict__")]
+    try:
+        yield
+    finally:
+        for attributes, saved in before:
+            attributes.clear()
+            attributes.update(saved)

@@ -1,14 +1,14 @@
 """Objectives written in NumPy: the protocol, and its adapter."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from psgd.core.fingerprint import digest
 from psgd.core.layout import Layout, Segment, Vector
-from psgd.core.objective import Objective, Weights
+from psgd.core.objective import Objective, Weights, attributes_kept
 from psgd.core.randomness import Purpose, Streams
 from psgd.errors import InputError
 from psgd.parsing import checked, whole
@@ -22,6 +22,7 @@ class Problem(Protocol):
 
     - `defaults`, a dict of options such as `batch_size`, `lr` and `epochs`;
     - `evaluate(x)`, which returns more figures for each evaluation, such as `test_accuracy`;
+    - `evaluation_batch`, the rows that an evaluation may take at once, if that is more than a job does;
     - `labels`, one for each row, which partitions by label need;
     - `fingerprint()`, a dict of whatever identifies the data, if its public arrays do not;
     - `constants(x)`, its exact smoothness and noise for `psgd.theory`, as docs/theory.md describes;
@@ -40,10 +41,9 @@ class Problem(Protocol):
 
 
 class NumpyObjective(Objective):
-    evaluation_batch = 4096
-
-    def __init__(self, problem: Problem, seed: int) -> None:
+    def __init__(self, problem: Problem, batch_size: int, seed: int) -> None:
         self.problem = problem
+        self.evaluation_batch = checked("evaluation_batch", whole(1), getattr(problem, "evaluation_batch", batch_size))
         self.samples = checked("a problem's samples", whole(0), problem.samples)
         self.uses_global_generators = getattr(problem, "uses_global_generators", True)
         first = np.asarray(problem.initial(Streams(seed, Purpose.INITIAL).at()))
@@ -85,6 +85,9 @@ class NumpyObjective(Objective):
         finally:
             self._x = self._out = self._own
 
+    def traceless(self) -> AbstractContextManager[None]:
+        return attributes_kept([self.problem])
+
     def bind(self, read: Vector, result: Vector) -> None:
         self._x, self._out = read.parameters[:], result.parameters
         self._x.flags.writeable = False
@@ -98,5 +101,5 @@ class NumpyObjective(Objective):
                 f"gradient() must write into `out` and return the loss, but returned {type(loss).__name__}"
             ) from None
 
-    def measure(self, rows: np.ndarray) -> Mapping[str, float]:
+    def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
         return self.problem.evaluate(self._x) if hasattr(self.problem, "evaluate") else {}

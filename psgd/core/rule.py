@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from psgd.core.blas import add_scaled
+from psgd.core.plain_state import restored
 
 
 @dataclass(slots=True)
@@ -73,13 +74,24 @@ class Rule:
         """The step size to report, for a rule that has one of its own."""
         return lr
 
+    def evaluated_weights(self) -> np.ndarray | None:
+        """The vector to evaluate and save, for a method that takes its gradients at another."""
+        return None
+
     def save_state(self) -> Any:
         """Arrays, numbers and text, nested in dicts and lists."""
         return self.state
 
     def load_state(self, state: Any) -> None:
-        self.state = state
+        self.state = restored(self.state, state)
 
 
 def overrides(rule: Rule, method: str) -> bool:
     return getattr(type(rule), method) is not getattr(Rule, method)
+
+
+def undeclared_state(rule: Rule) -> dict[str, Any]:
+    """What a user's rule keeps beside `state`, unless it does its own saving."""
+    if type(rule).__module__.startswith("psgd.") or overrides(rule, "save_state"):
+        return {}
+    return {name: value for name, value in vars(rule).items() if name != "state"}

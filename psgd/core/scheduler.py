@@ -111,6 +111,11 @@ class Scheduler:
         self._returned.append(job)
         self._just_dropped.add(job.worker)
 
+    def abandon(self, accepted: Sequence[Job]) -> None:
+        """As a run is cut short: the jobs of the open update are left for a resume to hand out again."""
+        self._returned += accepted
+        self.filled = 0
+
     def borrow_worker(self) -> int:
         """Take a free worker for other work, until `give_back`."""
         return heappop(self.free)[1]

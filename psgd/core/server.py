@@ -1,6 +1,7 @@
 """The iterate, and how accepted results change it.
 
-An update's gradient is the mean over its samples. With n_i samples and the rule's scale s_i for result i:
+An update's gradient is the mean over what its losses count, such as rows or tokens. With the count n_i and the
+rule's scale s_i for result i:
 
     g = Σ n_i s_i g_i / Σ n_i s_i        step size = lr × schedule × Σ n_i s_i / Σ n_i
 
@@ -8,6 +9,7 @@ For SGD that is the same as scaling each gradient. For Adam, which would undo su
 shortens the step.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +20,8 @@ from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.figures import checked_figures
 from psgd.core.job import Job
 from psgd.core.layout import Vector
-from psgd.core.rule import Arrival, Rule, Update, overrides
+from psgd.core.plain_state import check_fit, restored_attributes, saved_attributes
+from psgd.core.rule import Arrival, Rule, Update, overrides, undeclared_state
 from psgd.core.step_sizes import Schedule
 from psgd.core.wire import round_to_wire
 
@@ -54,7 +57,11 @@ class Server:
         self._mean = x  # of the open update; a lone result is used where it lies
         self._update = Update(lr, 0, 0, 0, x.marks)
         self.open_results = 0
-        self._weight = 0.0
+        self._weight = self._count = 0.0
+        self._is_counted = self._sum is not None and len(x.count) > 0
+        self._has_buffers = bool(x.layout.buffers)
+        self.overwritten: dict[str, None] = {}  # the buffers that jobs have changed, in order
+        self._rule_before: Any = None  # its state when the open update began
         axpy_for(x.layout.dtype)  # loads BLAS now, and not within the first update
 
     @property
@@ -64,8 +71,13 @@ class Server:
 
     def take(self, job: Job, result: Vector, read: Vector) -> None:
         """Add a result to the open update. With `aggregate` 1, `result` must stay as it is until `update`."""
-        weight: float = job.samples
+        weight = count = float(result.count[0]) if self._is_counted else job.samples
+        if self._has_buffers:
+            current = self._mean if self.open_results else self.x
+            self.overwritten |= dict.fromkeys(result.take_unchanged_buffers(read, current))
         if self._sees_arrivals:
+            if self._sum is not None and not self.open_results:
+                self._rule_before = copy.deepcopy(self.rule.save_state())
             if self._rounds_reads:
                 round_to_wire(read.values)
             arrival = Arrival(
@@ -77,6 +89,7 @@ class Server:
         self._mean = result if self._sum is None else self._accumulate(self._sum, result, weight)
         self.open_results += 1
         self._weight += weight
+        self._count += count
         self._update.samples += job.samples
         self._update.worker = job.worker
 
@@ -87,18 +100,31 @@ class Server:
         if self._max_norm is not None:
             _clip(mean.values, self._max_norm)
         epoch = self.applied // self.jobs_per_epoch
-        update.lr = self._lr * self._schedule(self.version, epoch) * (self._weight / update.samples)
+        update.lr = self._lr * self._schedule(self.version, epoch) * (self._weight / self._count if self._count else 1)
         update.version, update.marks = self.version, mean.marks
         self.stepper.step(self.x.values, mean.values, update)
         if mean.has_state:
             self.x.absorb_state(mean)
         self.version += 1
         self.applied += self.open_results
-        self._weight = self.open_results = update.samples = 0
+        self._weight = self._count = self.open_results = update.samples = 0
         while epoch < self.applied // self.jobs_per_epoch:
             epoch += 1
             for rule in self._rules:
                 rule.end_epoch()
+
+    def discard_open_update(self) -> None:
+        if self.open_results and self._rule_before is not None:
+            self.rule.load_state(self._rule_before)
+        self._weight = self._count = self.open_results = self._update.samples = 0
+
+    def evaluated_iterate(self) -> Vector:
+        """The weights that are evaluated and saved, which for most rules are the iterate itself."""
+        if (values := self.stepper.evaluated_weights()) is None:
+            return self.x
+        shown = Vector(self.x.layout)
+        shown.values[:], shown.state[:] = values, self.x.state
+        return shown
 
     def figures(self) -> dict[str, float]:
         figures: dict[str, float] = {}
@@ -113,13 +139,23 @@ class Server:
     def save_state(self) -> dict[str, Any]:
         """Valid between updates."""
         rules = [rule.save_state() for rule in self._rules]
-        return {"x": self.x.raw, "version": self.version, "applied": self.applied, "rules": rules}
+        attributes = saved_attributes(undeclared_state(self.rule))
+        counts = {"version": self.version, "applied": self.applied}
+        return {"x": self.x.raw, **counts, "rules": rules, "rule_attributes": attributes}
+
+    def check_state(self) -> None:
+        """Refuse state that a checkpoint would drop."""
+        for rule in self._rules:
+            check_fit(rule.save_state(), "the rule's state" if rule is self.rule else "state")
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.x.raw[:] = state["x"]
+        end = self.x.layout.state_region.stop
+        self.x.raw[:end] = state["x"][:end]
         self.version, self.applied = state["version"], state["applied"]
         for rule, saved in zip(self._rules, state["rules"], strict=True):
             rule.load_state(saved)
+        attributes = state.get("rule_attributes", {})
+        vars(self.rule).update(restored_attributes(self.rule, undeclared_state(self.rule), attributes))
 
     def _accumulate(self, total: Vector, result: Vector, weight: float) -> Vector:
         if self.open_results:

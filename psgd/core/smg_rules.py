@@ -5,13 +5,14 @@ from collections.abc import Mapping
 import numba
 import numpy as np
 
+from psgd.compiling import compiled
 from psgd.core.rule import Rule, Update
 from psgd.core.smg import smg_step
 
 scalar_step = numba.njit(inline="always")(smg_step)
 
 
-@numba.njit(cache=True)
+@compiled
 def _vector_step(
     x: np.ndarray, u: np.ndarray, v: np.ndarray, g: np.ndarray, lr: float, beta: float, share: float
 ) -> None:

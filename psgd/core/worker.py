@@ -24,8 +24,10 @@ class Worker:
         evaluation_rows: np.ndarray,
         seed: int,
         narrow_wire: bool = False,
+        brief_start: bool = False,
     ) -> None:
-        self._narrow_wire = narrow_wire
+        """Under `brief_start` the evaluation of version 0 takes only a part of the test data."""
+        self._narrow_wire, self._brief_start = narrow_wire, brief_start
         if narrow_wire:
             bfloat16()  # loaded now, and not within the first job
         self.objective, self.sampler = objective, sampler
@@ -52,20 +54,21 @@ class Worker:
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
-            start = result.counters_and_averages()
         if self._narrow_wire:
             round_to_wire(self.read.values)
         loss = self.objective.gradient(rows, self._start_stream(number))
         if self._narrow_wire:
             round_to_wire(result.values)
         if result.has_state:
-            result.state_since(start)
+            result.state_since(self.read)
+        if self.objective.is_counting:
+            result.count[:] = self.objective.count(rows)
         return len(rows), result.loss_if_finite(loss)
 
-    def evaluate(self) -> dict[str, float]:
-        figures = self.training_figures()
+    def evaluate(self, version: int) -> dict[str, float]:
         with self.objective.evaluating():
-            further = self.objective.measure(self._evaluation_rows)
+            figures = self.training_figures()
+            further = self.objective.measure(self._evaluation_rows, briefly=self._brief_start and version == 0)
         return figures | checked_figures("evaluate()", further)
 
     def training_figures(self) -> dict[str, float]:
@@ -73,13 +76,17 @@ class Worker:
         objective, rows = self.objective, self._evaluation_rows
         self.result.state[:] = self.read.state
         rng = self._start_stream(_EVALUATION_STREAM)
-        loss, mean = 0.0, np.zeros_like(self.result.parameters)
+        gradient, loss, total = self.result.parameters, 0.0, 0.0
+        mean = np.zeros_like(gradient)
         with objective.evaluating():
             for start in range(0, len(rows), objective.evaluation_batch):
                 batch = rows[start : start + objective.evaluation_batch]
-                loss += len(batch) / len(rows) * objective.gradient(batch, rng)
-                mean += len(batch) / len(rows) * self.result.parameters
-        return {"loss": loss, "grad_norm": math.sqrt(mean.dot(mean))}
+                batch_loss = objective.gradient(batch, rng)
+                share = objective.count(batch) / len(rows)
+                gradient *= share
+                mean += gradient
+                loss, total = loss + share * batch_loss, total + share
+        return {"loss": loss / (total or 1), "grad_norm": math.sqrt(mean.dot(mean)) / (total or 1)}
 
     def _start_stream(self, number: int) -> np.random.Generator:
         if self.objective.uses_global_generators:

@@ -13,7 +13,7 @@ class KlExample(ABC):
     """The infimum is 0 in each."""
 
     samples = 1
-    uses_global_generators = False
+    uses_global_generators, evaluation_batch = False, 4096
     start: ClassVar[float]
     smoothness: ClassVar[float]
     minimiser: ClassVar[float | None] = None

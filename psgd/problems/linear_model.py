@@ -26,7 +26,7 @@ class LinearModel(ABC):
     arrays or scalars, so that a compiled per-sample loop can call the same functions.
     """
 
-    uses_global_generators = False
+    uses_global_generators, evaluation_batch = False, 4096
     slope: Callable[[Any, Any], Any]
     penalty_gradient: Callable[[Any], Any]
     loss_curvature: ClassVar[float]  # the largest second derivative by the prediction

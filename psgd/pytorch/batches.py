@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from psgd.core.fingerprint import digest
 from psgd.core.randomness import global_generators_kept, seed_global_generators
@@ -14,9 +14,11 @@ from psgd.errors import InputError
 from psgd.pytorch.tensors import to_array, to_arrays, to_tensor
 
 _FINGERPRINT_SAMPLES = 16
+_MOST_PARTS = 8  # a longer list holds samples
 
 
-def check_data(name: str, data: Any) -> None:
+def checked_data(name: str, data: Any, needs_parts: bool) -> Any:
+    """`needs_parts` says that a batch must be (input, target), and so cannot be one stack of samples."""
     if isinstance(data, DataLoader):
         raise InputError(
             f"{name} is a DataLoader, but psgd draws the batches itself: pass loader.dataset, "
@@ -29,6 +31,15 @@ def check_data(name: str, data: Any) -> None:
         )
     if isinstance(data, str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise InputError(f"{name} must be a Dataset, or a tuple or dict of tensors, not {type(data).__name__}")
+    if isinstance(data, list) and 0 < len(data) <= _MOST_PARTS and all(map(_is_column, data)):
+        are_as_long, are_alike = (len(set(map(figure, data))) == 1 for figure in (len, np.shape))
+        if needs_parts or (are_as_long and not are_alike):
+            data = tuple(data)
+        elif are_as_long:
+            raise InputError(
+                f"{name} is a list of {len(data)} like arrays, which may be the parts of the data or {len(data)} "
+                "samples; pass a tuple for parts, or one stacked tensor for samples"
+            )
     columns = _columns(data)
     if columns is None and isinstance(data, Mapping):
         raise InputError(f"{name} is a dict, so each of its values must be a tensor or an array")
@@ -37,6 +48,7 @@ def check_data(name: str, data: Any) -> None:
         raise InputError(f"the parts of {name} differ in length: {lengths}")
     if not lengths[0]:
         raise InputError(f"{name} is empty")
+    return data
 
 
 def _is_column(part: Any) -> bool:
@@ -54,12 +66,7 @@ def _columns(data: Any) -> list[Any] | None:
         return list(data.tensors)
     if _is_column(data):
         return [data]
-    # A short list of unlike arrays is [inputs, targets], and any other list holds samples.
-    is_short = isinstance(data, list) and len(data) <= 4 and all(map(_is_column, data))
-    is_parts = is_short and len({len(part) for part in data}) == 1 < len({part.shape for part in data})
-    parts = (
-        list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) or is_parts else []
-    )
+    parts = list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
     return parts if parts and all(map(_is_column, parts)) else None
 
 
@@ -107,6 +114,13 @@ class Batches:
         # A Dataset with a generator of its own never repeats a sample, which is no sign of other data.
         return digest([self.samples, self._subset, first if first == second else None])
 
+    def stored_rows(self) -> str | None:
+        """A digest of what a Dataset holds in memory for each row, since `fingerprint` reads only a few."""
+        if self._columns is not None:
+            return None
+        parts = _stored_rows(self._data)
+        return digest(to_arrays(parts)) if parts else None
+
     def labels(self) -> np.ndarray:
         targets = getattr(self._data, "targets", None)
         if targets is None and self._columns is not None:
@@ -134,6 +148,26 @@ class Batches:
             seed_global_generators(0)
             torch.default_generator.manual_seed(0)
             return digest(to_arrays(self._fetch(rows)))
+
+
+def _stored_rows(data: Any) -> list[Any]:
+    """Lists of text are left out, since they may be paths, which change when the data moves."""
+    if isinstance(data, list | tuple):
+        return [data]
+    parts = []
+    for name, part in getattr(data, "__dict__", {}).items():
+        if name.startswith("_") or isinstance(part, np.memmap):
+            continue
+        for item in part if isinstance(part, list | tuple) and len(part) <= _MOST_PARTS else [part]:
+            if isinstance(item, Dataset):
+                parts += _stored_rows(item)
+            elif (_is_column(item) and getattr(item.dtype, "kind", "f") in "biuf") or _is_numbers(item):
+                parts += [item] * (len(item) >= len(data))
+    return parts
+
+
+def _is_numbers(part: Any) -> bool:
+    return isinstance(part, list) and all(isinstance(item, int | float) for item in part)
 
 
 def _as_tensor(column: torch.Tensor | np.ndarray) -> torch.Tensor:

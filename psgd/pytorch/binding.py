@@ -1,11 +1,13 @@
 """Pointing a model at a read and a result, so that a job copies as little as it can."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from psgd.core.layout import Vector
 from psgd.errors import InputError
@@ -44,7 +46,7 @@ class Binding:
     """
 
     def __init__(self, flat: FlatModel, read: Vector, result: Vector, device: torch.device) -> None:
-        self._flat, self._result = flat, result
+        self._flat, self._read, self._result = flat, read, result
         self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._download: tuple[torch.Tensor, torch.Tensor] | None = None
         cut_read, cut_result = cutter(read.raw), cutter(result.raw)
@@ -68,10 +70,30 @@ class Binding:
         ]
         for _, tensor, view in self._buffers:
             tensor.data = view
+        self._calls: Counter[nn.Module] = Counter()  # in this job, of the layers that count no steps themselves
+        spans = result.layout.spans
+        self._uncounted = [
+            (b, result.raw[spans[b.name]], read.raw[spans[b.name]], result.raw[spans[b.steps]].view(np.int64))
+            for b in flat.buffers
+            if b.steps and b.has_own_counter
+        ]
+        self.hooks = ExitStack()  # to be closed with the binding
+        for layer in {b.module for b, *_ in self._uncounted if isinstance(b.module, _NormBase)}:
+            self.hooks.enter_context(layer.register_forward_hook(self._note_call))
 
     def before_job(self) -> None:
         for target, source in self._uploads:
             target.copy_(source)
+        self._calls.clear()
+
+    def undo_pass(self) -> None:
+        """Forget a pass's gradients, and whatever it did to the buffers."""
+        for parameter, data, _ in self._parameters:
+            parameter.grad, parameter.data = None, data
+        for buffer, tensor, view in self._buffers:
+            buffer.module._buffers[buffer.attribute], tensor.data = tensor, view
+        self._result.state[:] = self._read.state
+        self.before_job()
 
     def after_job(self) -> None:
         """Move the gradients from the parameters into the result."""
@@ -99,9 +121,15 @@ class Binding:
                 tensor.data = view
         if self._download:
             self._download[0].copy_(self._download[1])
+        for buffer, written, read, steps in self._uncounted:
+            if not np.array_equal(written, read):
+                steps += max(1, self._calls[buffer.module])
 
     def mark_all_dense(self) -> None:
         self._result.marks.fill(DENSE)
+
+    def _note_call(self, layer: nn.Module, *_: object) -> None:
+        self._calls[layer] += layer.training
 
     def _store_uneven(self, gradients: list[torch.Tensor | None]) -> None:
         marks = self._result.marks

@@ -3,32 +3,32 @@
 On the CPU torch draws a mask at several nanoseconds a number, which is a third of a small transformer's step.
 """
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from psgd.pytorch.plain_tensors import are_plain
 
 _LEAST_NUMBERS = 1 << 13  # below this, seeding a generator costs more than it saves
-_MOST_THREADS = 4  # torch draws with all its threads, and this with one
+MOST_THREADS = 4  # torch draws with all its threads, and this with one
 _LEAST_CHANCE = 0.01  # of either fate; a draw has 16 bits, which rounds a chance by up to 8 in a million
-_stock_dropout, _stock_attention = functional.dropout, functional.scaled_dot_product_attention
 
 
 def _pays(numbers: int, p: float, *tensors: Tensor) -> bool:
     is_large = numbers >= _LEAST_NUMBERS and min(p, 1 - p) >= _LEAST_CHANCE
-    return is_large and are_plain(*tensors) and torch.get_num_threads() <= _MOST_THREADS
+    return is_large and are_plain(*tensors)
 
 
-@functools.wraps(_stock_dropout)
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
     if not (training and type(input) is Tensor and _pays(input.numel(), p, input)):
-        return _stock_dropout(input, p, training, inplace)
+        return None
+    return _dropped(input, p, inplace)
+
+
+def _dropped(input: Tensor, p: float, inplace: bool = False) -> Tensor:
     # Seeded from torch's generator, so that whatever restores that, as checkpointing does, gets the same mask.
     generator = np.random.SFC64(int(torch.empty((), dtype=torch.int64).random_()))
     mask = torch.empty_like(input)  # in the input's own order, and without its gaps
@@ -38,7 +38,6 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return input.mul_(mask) if inplace else input * mask
 
 
-@functools.wraps(_stock_attention)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -47,7 +46,7 @@ def attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **further: Any,
-) -> Tensor:
+) -> Tensor | None:
     """With dropout torch has no fused kernel on the CPU, and computes just this."""
     scale = further.get("scale")
     is_usual = (
@@ -58,15 +57,15 @@ def attention(
         and (attn_mask is None or (not is_causal and _is_plain_mask(attn_mask)))
     )
     if not (is_usual and _pays(math.prod(query.shape[:-1]) * key.shape[-2], dropout_p, query, key, value)):
-        return _stock_attention(query, key, value, attn_mask, dropout_p, is_causal, **further)
+        return None
     scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
     if is_causal:
         scores += torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype).triu_(1)
     if attn_mask is None:
-        return dropout(scores.softmax(-1), dropout_p) @ value
+        return _dropped(scores.softmax(-1), dropout_p) @ value
     scores += torch.where(attn_mask, 0.0, -math.inf) if attn_mask.dtype == torch.bool else attn_mask
     # A query that may see no key gets zeros, where the plain softmax would give NaN.
-    return dropout(torch.ops.aten._safe_softmax.default(scores, -1), dropout_p) @ value
+    return _dropped(torch.ops.aten._safe_softmax.default(scores, -1), dropout_p) @ value
 
 
 def _is_plain_mask(mask: Tensor) -> bool:

@@ -15,7 +15,6 @@ from torch.nn import functional
 from psgd.pytorch.plain_tensors import are_plain
 
 LEAST_PRODUCTS = 1 << 22  # multiplications in a layer; below this the detour costs more than it saves
-_stock_linear = functional.linear
 
 
 @functools.cache
@@ -31,12 +30,10 @@ def pays(inputs: int, outputs: int) -> bool:
     return inputs * outputs >= LEAST_PRODUCTS and pays_here() and bool(torch.backends.mkldnn.enabled)
 
 
-@functools.wraps(_stock_linear)
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # `_fit` comes before `pays`, which torch.compile could not trace.
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     is_large = type(input) is Tensor and input.numel() * len(weight) >= LEAST_PRODUCTS
     if not (is_large and _fit(input, weight, bias) and pays(input.numel(), len(weight))):
-        return _stock_linear(input, weight, bias)
+        return None
     rows = input.reshape(-1, input.shape[-1]).contiguous()
     return _Linear.apply(rows, weight, bias).view(*input.shape[:-1], len(weight))
 
@@ -63,7 +60,7 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (by_rows, by_weight, by_bias) = context.saved_tensors, context.needs_input_grad
         # Only the stock product can be differentiated in its turn.
-        product = _stock_linear if torch.is_grad_enabled() else times_transposed
+        product = functional.linear if torch.is_grad_enabled() else times_transposed
         return (
             product(slope, weight.t()) if by_rows else None,
             product(slope.t(), rows.t()) if by_weight else None,

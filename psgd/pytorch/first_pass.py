@@ -1,38 +1,62 @@
-"""One forward pass before training, for models that set themselves up on their first batch."""
+"""Forward passes before training: for a model to set itself up, and for psgd to try something."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import nn
 
 from psgd.core.fingerprint import digest
 from psgd.core.randomness import global_generators_kept, seed_global_generators
+from psgd.errors import InputError
 from psgd.pytorch.modes import for_training, in_modes
 from psgd.pytorch.tensors import to_arrays
+
+
+@contextmanager
+def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """For a seeded pass in training mode, which leaves no trace in the generators or the buffers."""
+    with _seeded(seed), for_training(model):
+        buffers = [(buffer, buffer.data) for buffer in model.buffers()]
+        slots = [(module, dict(module._buffers)) for module in model.modules()]
+        for buffer, data in buffers:
+            buffer.data = data.clone()
+        try:
+            yield
+        finally:
+            if not keep_buffers():
+                for module, own in slots:
+                    module._buffers.update(own)
+                for buffer, data in buffers:
+                    buffer.data = data
 
 
 def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> None:
     """Lazy layers learn their shapes here, and ActNorm its weights, which a worker's job could not keep.
 
-    If no parameter changes, the buffers are put back, and the pass leaves no trace.
+    If no parameter changes, the pass leaves no trace.
     """
+    if _lazy(model):
+        with _seeded(seed), in_modes(model, [(model, False)]):
+            forward()
+    if unused := _lazy(model):
+        raise InputError(f"{unused[0]} is lazy, and the first batch did not reach it; give the layer its sizes")
+    before = _trainable(model)
+    # A worker will meet an exception again and report it, unless only a GPU can run this.
+    with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _trainable(model) != before):
+        forward()
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
     with global_generators_kept(), torch.random.fork_rng(devices=[]), torch.no_grad():
         seed_global_generators(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            with in_modes(model, [(model, False)]):
-                forward()
-        with for_training(model):
-            before, buffers = _trainable(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
-            slots = [(module, dict(module._buffers)) for module in model.modules()]
-            with suppress(Exception):  # a worker will meet it again and report it, unless only a GPU can run this
-                forward()
-            if _trainable(model) == before:
-                for module, own in slots:
-                    module._buffers.update(own)
-                for buffer, saved in buffers:
-                    buffer.data = saved
+        yield
+
+
+def _lazy(model: nn.Module) -> list[str]:
+    return [name for name, t in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(t)]
 
 
 def _trainable(model: nn.Module) -> str:

@@ -6,20 +6,42 @@ from typing import Any
 import torch
 
 from psgd.errors import InputError
+from psgd.parsing import checked, not_negative
 from psgd.pytorch.binding import CPU
+from psgd.pytorch.counting import Count, LossCalls, is_known, known_count
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.tensors import to_device
 
 
 class Loss:
-    def __init__(self, problem: TorchProblem) -> None:
+    def __init__(self, problem: TorchProblem, counts_rows: bool) -> None:
+        """Under `counts_rows`, every loss is taken for a mean over its batch's rows."""
         self.problem = problem
         self.device = CPU
-        self.needs_training_mode = False  # known from the first evaluation on
         self._function: Any = problem.loss_fn if problem.compute_loss is None else problem.compute_loss
+        self._counts_rows, self._is_known = counts_rows, is_known(problem.loss_fn)
+        self._must_watch = not (counts_rows or self._is_known or problem.count)
 
     def __call__(self, batch: Any) -> torch.Tensor:
         return self.of(*self.arguments(batch))
+
+    def counted(self, batch: Any, rows: int, arguments: tuple[Any, Any]) -> tuple[torch.Tensor, Count]:
+        """The loss of the batch's `arguments`, and what it is a mean of."""
+        if not self._must_watch:
+            return self.of(*arguments), self.count(batch, rows)
+        with LossCalls() as calls:
+            loss = self.of(*arguments)
+        return loss, calls.count_of(loss) or Count(rows, rows)
+
+    def count(self, batch: Any, rows: int) -> Count:
+        """As far as the batch alone tells."""
+        if self.problem.count:
+            given = self.problem.count(batch)
+            is_scalar = isinstance(given, torch.Tensor) and given.numel() == 1
+            count = checked("what count= returns", not_negative, given.item() if is_scalar else given)
+            return Count(count, count)
+        known = known_count(self.problem.loss_fn, batch[-1]) if self._is_known and not self._counts_rows else None
+        return known or Count(rows, rows)
 
     def arguments(self, batch: Any) -> tuple[Any, Any]:
         """(model, batch) for `compute_loss`, and (output, target) for `loss_fn`. Metrics take the same."""

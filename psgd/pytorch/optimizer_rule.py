@@ -1,7 +1,8 @@
 """A torch optimizer, and its scheduler, as the server's rule."""
 
-from collections import Counter
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from psgd.config import Options
 from psgd.core.objective import Objective
+from psgd.core.plain_state import restored
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
 from psgd.pytorch import optimizers
 from psgd.pytorch.flat_model import SPARSE, Slot
+from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.objective import TorchObjective
-from psgd.pytorch.tensors import map_leaves, to_arrays, to_tensor, to_tensors
+from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
 
 class TorchOptimizer(Rule):
@@ -34,29 +37,37 @@ class TorchOptimizer(Rule):
         users_own: bool,
         make_scheduler: Callable[[Any], Any] | None = None,
         interval: str | None = None,
+        hooked: Hooked | None = None,
     ) -> None:
+        self.hooked = hooked
         self._slots, self._build, self._users_own = slots, build, users_own
         self._make_scheduler, self._interval = make_scheduler, interval
         self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
         self._scheduler: Any = None
-        self._version = 0
+        self._version = self._epochs = self._epochs_observed = 0
         self._change: dict[str, Any] | None = None
         self.log: list[dict[str, Any]] = []
 
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        self._homes = self._views(x)
-        self._parameters = [nn.Parameter(view) for view in self._homes]
-        self.optimizer = self._build(self._parameters)
-        self._in_place = (
-            optimizers.is_torchs_own(type(self.optimizer)) and not self.optimizer._optimizer_step_post_hooks
-        )
-        self._fit_state()
+        self._x, self._homes = x, self._views(x)
+        self._parameters = self.hooked.parameters if self.hooked else [nn.Parameter(view) for view in self._homes]
+        with self._on_the_iterate():
+            self.optimizer = self._build(self._parameters)
+            optimizers.fit_state(self.optimizer)
+        self._in_place = optimizers.is_torchs_own(type(self.optimizer)) and not self.hooked
+        # A schedule-free optimizer takes its gradients at one point, and is evaluated at another.
+        self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._make_scheduler:
             self._scheduler = self._make_scheduler(self.optimizer)
             if getattr(self._scheduler, "optimizer", None) is not self.optimizer:
                 raise InputError("lr_scheduler= must return a scheduler of the optimizer that it is given")
+            if not (self._interval or isinstance(self._scheduler, ReduceLROnPlateau)):
+                raise InputError('lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps')
         names = {id(parameter): slot.name for parameter, slot in zip(self._parameters, self._slots, strict=True)}
-        self._logged = self._settings()
+        # As the user gave it, for a replay to start from.
+        self.first_state = copy.deepcopy(self.save_state()) if self.optimizer.state else None
+        self._enter_training()
+        self._logged = optimizers.settings_of(self.optimizer)
         kind = type(self.optimizer)
         members = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
         self.log.append(
@@ -66,6 +77,7 @@ class TorchOptimizer(Rule):
                 "groups": self._logged,
                 "users_own": self._users_own,
             }
+            | ({"hooks": len(optimizers.hooks_of(self.optimizer))} if self.hooked else {})
         )
         return {}
 
@@ -74,26 +86,32 @@ class TorchOptimizer(Rule):
         self._script, self._change = script, next(script)
         self._make_scheduler = self._interval = None
         if recorded := optimizers.from_record(self._change, [slot.name for slot in self._slots]):
-            self._build, self._users_own = recorded, self._change["users_own"]
+            if not self.hooked:  # a run of format version 1 did not record its hooks
+                self._build, self._users_own = recorded, self._change["users_own"]
         elif not self._users_own:
-            raise InputError(
-                f"the run's optimizer is {self._change['optimizer']}; pass one as psgd.replay(..., optimizer=)"
-            )
+            kind = self._change["optimizer"] + " with hooks" * bool(self._change.get("hooks"))
+            raise InputError(f"the run's optimizer is {kind}; pass one as psgd.replay(..., optimizer=)")
 
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         groups = self.optimizer.param_groups
         while self._change is not None and self._change.get("version", 0) <= update.version:
             for group, settings in zip(groups, self._change["groups"], strict=True):
-                group.update(settings)
+                group.update(optimizers.from_json(settings))
             self._change = next(self._script, None)
-        self._attach(gradient, update.marks)
         own = [group["lr"] for group in groups]
         if update.lr != 1:
             for group in groups:
                 group["lr"] = group["lr"] * update.lr
-        self.optimizer.step()
-        if not self._in_place:
-            self._take_assigned()
+        if self._in_place:
+            self._attach(gradient, update.marks)
+            self.optimizer.step()
+        else:
+            with self._on_the_iterate():
+                self._attach(gradient, update.marks)
+                self.optimizer.step()
+                self._take_assigned()
+            if self.hooked:
+                self.hooked.after_step()
         if update.lr != 1:
             for group, lr in zip(groups, own, strict=True):
                 group["lr"] = lr
@@ -101,10 +119,13 @@ class TorchOptimizer(Rule):
         self._step_scheduler("update")
 
     def end_epoch(self) -> None:
+        self._epochs += 1
         self._step_scheduler("epoch")
 
     def observe(self, evaluation: Mapping[str, float]) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
+        is_due = self._interval != "epoch" or self._epochs > self._epochs_observed
+        if isinstance(self._scheduler, ReduceLROnPlateau) and is_due:
+            self._epochs_observed = self._epochs
             watched = ("test_loss", "loss") if self._scheduler.mode == "min" else ("test_accuracy", "accuracy")
             name = next((name for name in watched if name in evaluation), None)
             if name is None:
@@ -115,18 +136,60 @@ class TorchOptimizer(Rule):
     def effective_lr(self, lr: float) -> float:
         return lr * float(self.optimizer.param_groups[0]["lr"])
 
+    def evaluated_weights(self) -> np.ndarray | None:
+        if not self._has_modes:
+            return None
+        with self._in_eval_mode():
+            return self._x.copy()
+
     def save_state(self) -> Any:
-        scheduler = self._scheduler and self._scheduler.state_dict()
-        return to_arrays({"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "version": self._version})
+        if self.hooked:
+            self.hooked.check()
+        scheduler = self._scheduler and to_arrays(self._scheduler.state_dict())
+        counts = {"version": self._version, "epochs_unobserved": self._epochs - self._epochs_observed}
+        return optimizers.saved_state(self.optimizer) | {"scheduler": scheduler} | counts
+
+    def state_for_user(self) -> Any:
+        """The state that goes with the evaluated weights."""
+        if not self._has_modes:
+            return self.save_state()
+        with self._in_eval_mode():
+            return copy.deepcopy(self.save_state())
 
     def load_state(self, state: Any) -> None:
-        state = to_tensors(state)
         if self._scheduler:
-            self._scheduler.load_state_dict(_with_counters(state["scheduler"]))
-        self.optimizer.load_state_dict(state["optimizer"])
-        self._fit_state()
-        self._version, self._logged = state["version"], self._settings()
+            self._scheduler.load_state_dict(restored(self._scheduler.state_dict(), to_tensors(state["scheduler"])))
+        with self._on_the_iterate():
+            optimizers.load_state(self.optimizer, state)
+        self._enter_training()
+        self._version, self._logged = state["version"], optimizers.settings_of(self.optimizer)
+        self._epochs, self._epochs_observed = state.get("epochs_unobserved", 0), 0
         self.log.clear()
+        while self._change is not None and self._change.get("version", 0) < self._version:  # the state has these
+            self._change = next(self._script, None)
+
+    def _on_the_iterate(self) -> AbstractContextManager[None]:
+        return self.hooked.bound_to(self._homes) if self.hooked else nullcontext()
+
+    def _enter_training(self) -> None:
+        if self._has_modes:
+            self._call("train")
+
+    @contextmanager
+    def _in_eval_mode(self) -> Iterator[None]:
+        """The way back rounds, so the iterate comes from a copy, and a replay without evaluations agrees."""
+        iterate = self._x.copy()
+        self._call("eval")
+        try:
+            yield
+        finally:
+            self._call("train")
+            self._x[:] = iterate
+
+    def _call(self, method: str) -> None:
+        with self._on_the_iterate():
+            getattr(self.optimizer, method)()
+            self._take_assigned()
 
     def _views(self, vector: np.ndarray) -> list[torch.Tensor]:
         flat = torch.from_numpy(vector)
@@ -154,27 +217,13 @@ class TorchOptimizer(Rule):
             if parameter.data_ptr() != home.data_ptr():
                 parameter.data = home.copy_(parameter.data)
 
-    def _fit_state(self) -> None:
-        """State that was made for the model's parameters takes the dtype and strides of the server's."""
-        for parameter in self._parameters:
-            state = self.optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
-                    state[key] = torch.empty_like(parameter).copy_(value.to_dense())
-
     def _step_scheduler(self, interval: str) -> None:
         if interval == self._interval and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
             self._log_changes()
 
-    def _settings(self) -> list[dict[str, Any]]:
-        return [
-            {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names")}
-            for group in self.optimizer.param_groups
-        ]
-
     def _log_changes(self) -> None:
-        before, self._logged = self._logged, self._settings()
+        before, self._logged = self._logged, optimizers.settings_of(self.optimizer)
         changes = [
             {key: value for key, value in new.items() if old.get(key) != value}
             for old, new in zip(before, self._logged, strict=True)
@@ -204,22 +253,5 @@ def stepper_for(options: Options, objective: Objective) -> tuple[float, TorchOpt
     optimizer = optimizers.users_own(options.optimizer, list(parameters))
     if not options.lr_scheduler and (lr := optimizers.plain_lr(optimizer, trainable)) is not None:
         return lr, None
-    return 1.0, TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler)
-
-
-def _plain(setting: Any) -> Any:
-    if setting is None or type(setting) in (float, bool):
-        return setting
-    return map_leaves(setting, torch.Tensor | np.generic, lambda number: number.item())
-
-
-def _with_counters(scheduler_state: Any) -> Any:
-    """MultiStepLR keeps its milestones in a Counter, which is saved as a plain dict."""
-    if isinstance(scheduler_state, list):
-        return [_with_counters(item) for item in scheduler_state]
-    if not isinstance(scheduler_state, dict):
-        return scheduler_state
-    return {
-        key: Counter(item) if key == "milestones" and isinstance(item, dict) else _with_counters(item)
-        for key, item in scheduler_state.items()
-    }
+    hooked = Hooked(optimizer, trainable, getattr(objective, "model", None)) if optimizers.hooks_of(optimizer) else None
+    return 1.0, TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)

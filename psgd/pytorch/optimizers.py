@@ -5,15 +5,20 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from psgd.config import Options
+from psgd.core.plain_state import restored, restored_attributes, saved_attributes
 from psgd.errors import InputError
+from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensors
 
 # Builds an optimizer on the server's parameters, which come in the order of the vector's slots.
 Build = Callable[[list[nn.Parameter]], Optimizer]
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 def by_name(options: Options) -> Build:
@@ -35,9 +40,21 @@ def by_name(options: Options) -> Build:
 
 def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
     """`given`, or what it makes of the model's parameters, if a server can run that."""
-    optimizer = given if hasattr(given, "param_groups") else given(list(parameters))
+    try:
+        optimizer = given if hasattr(given, "param_groups") else given(list(parameters))
+    except TypeError as error:
+        raise InputError(f"optimizer= must be built, or take the parameters as its one argument: {error}") from None
     if not hasattr(optimizer, "param_groups"):
         raise InputError(f"optimizer= returned {type(optimizer).__name__}, not a torch optimizer")
+    if not isinstance(optimizer, Optimizer) or not vars(optimizer).keys() >= set(_HOOKS):
+        raise InputError(
+            f"{type(optimizer).__name__} wraps an optimizer without calling torch.optim.Optimizer.__init__, so psgd "
+            "cannot move it to the server; pass the optimizer within it, or make it a full subclass"
+        )
+    if "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        raise InputError("optimizer.step was replaced, which the server would miss; use a hook or a subclass")
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        raise InputError("a global optimizer hook does not reach the server; register the hook on the optimizer")
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise InputError(
@@ -67,11 +84,18 @@ def is_torchs_own(kind: type) -> bool:
     return getattr(torch.optim, kind.__name__, None) is kind
 
 
+def hooks_of(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    return [hook for kind in _HOOKS for hook in getattr(optimizer, kind).values()]
+
+
 def plain_lr(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> float | None:
     """The step size, if the optimizer is x -= lr g on all parameters, which needs no torch."""
     groups = optimizer.param_groups
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    if type(optimizer) is not torch.optim.SGD or any(hooks) or len({float(group["lr"]) for group in groups}) > 1:
+    if (
+        type(optimizer) is not torch.optim.SGD
+        or hooks_of(optimizer)
+        or len({float(group["lr"]) for group in groups}) > 1
+    ):
         return None
     if any(group[key] for group in groups for key in ("momentum", "weight_decay", "maximize")):
         return None
@@ -90,16 +114,23 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> Build:
         swaps: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in _parameters_of(optimizer)}
         swaps |= {id(old): new for old, new in zip(trainable, parameters, strict=True)}
         clone = object.__new__(type(optimizer))
-        vars(clone).update(copy.deepcopy(attributes_of(optimizer), swaps))
+        swaps |= {id(hook): hook for hook in hooks_of(optimizer)} | {id(optimizer): clone}
+        try:
+            # This also makes `step` call its hooks, in a process that has built no optimizer of that class.
+            Optimizer.__setstate__(clone, copy.deepcopy(attributes_of(optimizer), swaps))
+        except (TypeError, RuntimeError) as error:
+            raise InputError(f"{type(optimizer).__name__} cannot be copied to the server: {error}") from None
         return clone
 
     return build
 
 
 def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
-    """The optimizer that `TorchOptimizer` described, if it is one of torch's own."""
+    """The optimizer that `TorchOptimizer` described, if it is one of torch's own and had no hooks."""
     module, _, name = record["optimizer"].rpartition(".")
     kind = getattr(torch.optim, name, None)
+    if record.get("hooks"):
+        return None
     if not (f"{module}.".startswith("torch.optim.") and isinstance(kind, type) and issubclass(kind, Optimizer)):
         return None
 
@@ -107,12 +138,72 @@ def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
         by_name = dict(zip(names, parameters, strict=True))
         groups = [
             # A frozen parameter has no name, but keeps its place in the optimizer's state.
-            settings | {"params": [by_name[name] if name else nn.Parameter(torch.zeros(())) for name in members]}
+            from_json(settings)
+            | {"params": [by_name[plain_name(name)] if name else nn.Parameter(torch.zeros(())) for name in members]}
             for settings, members in zip(record["groups"], record["parameters"], strict=True)
         ]
         return kind(groups)  # type: ignore[call-arg]
 
     return build
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each group's, as JSON. A tensor keeps its dtype, in which the optimizer calculates with it."""
+    return [
+        {key: _as_json(value) for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+
+
+def _as_json(setting: Any) -> Any:
+    if setting is None or type(setting) in (float, bool):
+        return setting
+    setting = map_leaves(setting, np.generic, lambda number: number.item())
+    return map_leaves(setting, torch.Tensor, lambda t: {"tensor": t.tolist(), "dtype": to_array(t).dtype.name})
+
+
+def from_json(setting: Any) -> Any:
+    if isinstance(setting, list):
+        return list(map(from_json, setting))
+    if not isinstance(setting, dict):
+        return setting
+    if setting.keys() == {"tensor", "dtype"}:
+        return torch.tensor(setting["tensor"], dtype=getattr(torch, setting["dtype"]))
+    return {key: from_json(item) for key, item in setting.items()}
+
+
+def saved_state(optimizer: Optimizer) -> dict[str, Any]:
+    return {"optimizer": to_arrays(optimizer.state_dict()), "attributes": saved_attributes(_undeclared(optimizer))}
+
+
+def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """The state takes the dtype and strides of this optimizer's parameters, as a fused step expects."""
+    state = to_tensors(saved["optimizer"])
+    own_groups = optimizer.state_dict()["param_groups"]
+    optimizer.load_state_dict(state | {"param_groups": restored(own_groups, state["param_groups"])})
+    fit_state(optimizer)
+    attributes = restored_attributes(optimizer, _undeclared(optimizer), saved.get("attributes", {}))
+    vars(optimizer).update(to_tensors(attributes))
+
+
+def fit_state(optimizer: Optimizer) -> None:
+    for parameter in _parameters_of(optimizer):
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                dtype = None if value.is_floating_point() else value.dtype
+                state[key] = torch.empty_like(parameter, dtype=dtype).copy_(value.to_dense())
+
+
+def _undeclared(optimizer: Optimizer) -> dict[str, Any]:
+    """What an optimizer of the user's keeps beside its `state_dict`."""
+    if is_torchs_own(type(optimizer)):
+        return {}
+    usual = {*vars(Optimizer([torch.zeros(())], {})), "step"}
+    own = {name: value for name, value in vars(optimizer).items() if name not in usual}
+    return map_leaves(
+        own, torch.Tensor, lambda tensor: tensor if isinstance(tensor, nn.Parameter) else to_array(tensor)
+    )
 
 
 def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -47,19 +47,6 @@ def _set_hooks(parameter: torch.nn.Parameter, state: tuple[dict[str, Any], list[
         parameter.register_post_accumulate_grad_hook(hook)
 
 
-class TorchSettings:
-    """Unpickling this gives a rank the script's global settings that change what a model computes."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _apply_settings, (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
-
-
-def _apply_settings(dtype: torch.dtype, deterministic: bool) -> None:
-    torch.set_default_dtype(dtype)
-    if deterministic:
-        torch.use_deterministic_algorithms(True)
-
-
 class TorchReducer:
     """Tensors arrive on the CPU, so that the server never touches a GPU."""
 

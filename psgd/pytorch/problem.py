@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
+from psgd.core.figures import checked_figures
 from psgd.errors import InputError
-from psgd.pytorch.batches import check_data
+from psgd.pytorch.batches import checked_data
 
 
 class TorchProblem:
@@ -15,6 +16,9 @@ class TorchProblem:
 
     The data is any map-style Dataset, or a tuple or dict of tensors or arrays with one row for each sample.
     `collate_fn` turns a list of samples into a batch, as in a DataLoader.
+
+    `count(batch)` is the number of terms that the loss is a mean of, such as tokens. psgd knows it for torch's losses.
+    `buffers` says by name how the server merges a buffer: "last", "sum", or a moving average's decay.
 
     `metrics` maps names to functions that take the loss's arguments and return a batch's mean.
     `evaluate(model)` returns a dict of further figures, for those that are no mean over batches.
@@ -30,6 +34,8 @@ class TorchProblem:
         *,
         compute_loss: Callable[[Any, Any], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        count: Callable[[Any], Any] | None = None,
+        buffers: Mapping[str, str | float] | None = None,
         metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
         evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
         defaults: Mapping[str, Any] | None = None,
@@ -50,11 +56,18 @@ class TorchProblem:
             raise InputError(f"loss_fn is a class; pass an instance, as in {loss_fn.__name__}()")
         if not callable(loss_fn if compute_loss is None else compute_loss):
             raise InputError("the loss must be a function; the order is TorchProblem(model, loss_fn, train_data)")
-        if not isinstance(metrics or {}, Mapping):
-            raise InputError("metrics must be a dict of functions by name")
-        check_data("train_data", train_data)
-        if test_data is not None:
-            check_data("test_data", test_data)
+        for name, table in (("metrics", metrics), ("buffers", buffers), ("defaults", defaults)):
+            if table is not None and not isinstance(table, Mapping):
+                raise InputError(f"{name} must be a dict by name, not {type(table).__name__}")
+        checked_figures("metrics", dict.fromkeys(metrics or (), 0))
+        functions = {"collate_fn": collate_fn, "count": count, "evaluate": evaluate}
+        for name, function in (functions | {f"the metric {n!r}": f for n, f in (metrics or {}).items()}).items():
+            if function is not None and not callable(function):
+                raise InputError(f"{name} must be a function, not {type(function).__name__}")
+        needs_parts = loss_fn is not None and collate_fn is None
+        train_data = checked_data("train_data", train_data, needs_parts)
+        test_data = None if test_data is None else checked_data("test_data", test_data, needs_parts)
+        self.count, self.buffers = count, dict(buffers or {})
         self.model, self.loss_fn, self.compute_loss = model, loss_fn, compute_loss
         self.train_data, self.test_data, self.collate_fn = train_data, test_data, collate_fn
         self.metrics, self.evaluate, self.defaults = dict(metrics or {}), evaluate, dict(defaults or {})

@@ -1,5 +1,6 @@
 """Between tensors and NumPy arrays, which is all that the rest of psgd handles."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,12 @@ import numpy as np
 import torch
 
 from psgd.core.wire import bfloat16
+from psgd.errors import InputError
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without the wrappers that torch.compile puts around a module."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
@@ -14,7 +21,10 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu().to_dense()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(bfloat16())
-    return tensor.numpy()
+    try:
+        return tensor.resolve_conj().numpy()
+    except TypeError:
+        raise InputError(f"psgd cannot hold a tensor of {tensor.dtype}") from None
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
@@ -33,6 +43,8 @@ def map_leaves(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
         return change(tree)
     if isinstance(tree, Mapping):
         return {key: map_leaves(item, kind, change) for key, item in tree.items()}
+    if isinstance(tree, deque):
+        return deque((map_leaves(item, kind, change) for item in tree), tree.maxlen)
     if isinstance(tree, list | tuple):
         items = [map_leaves(item, kind, change) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
@@ -51,3 +63,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if hasattr(batch, "to"):  # a tensor, or a batch class such as a tokenizer's
         return batch.to(device)
     return map_leaves(batch, torch.Tensor, lambda tensor: tensor.to(device))
+
+
+def is_finite(tree: Any) -> bool:
+    verdicts: list[bool] = []
+    map_leaves(tree, torch.Tensor, lambda tensor: verdicts.append(bool(tensor.to_dense().isfinite().all())))
+    return all(verdicts)

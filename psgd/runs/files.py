@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +13,23 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from psgd.core import plain_state
+from psgd.core.fingerprint import digest
 from psgd.core.wire import bfloat16
-from psgd.errors import InputError
+from psgd.errors import InputError, WriteFailed
+
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set}
+_BIT_GENERATORS = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except WriteFailed:
+        raise
+    except (OSError, safetensors.SafetensorError) as error:
+        raise WriteFailed(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}") from None
 
 
 @contextmanager
@@ -21,12 +37,14 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """A name to write to, which becomes `path` once that has succeeded."""
     partial = path.with_name(path.name + ".partial")
     try:
-        yield partial
-        if durable:
-            _sync(partial)
-        partial.replace(path)
-        if durable:
-            _sync(path.parent)
+        with writing(path):
+            partial.unlink(missing_ok=True)  # in a stranger's folder it could be a link to one of the user's files
+            yield partial
+            if durable:
+                _sync(partial)
+            partial.replace(path)
+            if durable:
+                _sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -78,10 +96,7 @@ def write_weights(
     with replacing(path, durable) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors makes its files private, whatever the umask
-        try:
-            safetensors.numpy.save_file(contiguous, partial, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"{path} cannot be written: {error}") from None
+        safetensors.numpy.save_file(contiguous, partial, metadata)
         partial.chmod(mode)
 
 
@@ -94,16 +109,22 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_tree(path: Path, tree: Any, durable: bool = False) -> None:
-    """Arrays, numbers and text in dicts, lists and tuples: a safetensors file, with the rest as its metadata."""
+    """Plain state as a safetensors file, with all but its arrays in one entry, since several have no fixed order."""
     arrays: dict[str, np.ndarray] = {}
-    outline = _outline(tree, arrays)
-    write_weights(path, arrays, durable, {"outline": json.dumps(outline)})
+    outline = json.dumps(_outline(tree, arrays))
+    write_weights(path, arrays, durable, {"digest and outline": f"{digest([outline, arrays])} {outline}"})
 
 
 def read_tree(path: Path) -> Any:
     arrays = read_weights(path)
     with reading(path), safetensors.safe_open(path, "numpy") as file:
-        return _filled(json.loads((file.metadata() or {}).get("outline", "")), arrays)
+        metadata = file.metadata() or {}
+        if "outline" in metadata:  # format version 1 had no digest
+            return _filled(json.loads(metadata["outline"]), arrays)
+        expected, _, outline = metadata.get("digest and outline", "").partition(" ")
+        if expected != digest([outline, arrays]):
+            raise ValueError("it is damaged, and no longer matches its digest")
+        return _filled(json.loads(outline), arrays)
 
 
 # These two are no closures: one that calls itself is a cycle, and would hold the arrays until the next collection.
@@ -113,11 +134,16 @@ def _outline(node: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"array": name}
     if isinstance(node, Mapping):
         return {"dict": [[_outline(key, arrays), _outline(item, arrays)] for key, item in node.items()]}
-    if isinstance(node, list | tuple):
-        return {"tuple" if isinstance(node, tuple) else "list": [_outline(item, arrays) for item in node]}
-    if node is None or isinstance(node, str | int | float | np.generic):
-        return node.item() if isinstance(node, np.generic) else node
-    return {"absent": type(node).__name__}  # a function, say, which its owner builds again
+    if isinstance(node, deque):
+        return {"deque": _outline((list(node), node.maxlen), arrays)}
+    if isinstance(node, np.random.Generator):
+        return {"generator": _outline(node.bit_generator.state, arrays)}
+    for kind, container in _CONTAINERS.items():
+        if isinstance(node, container):
+            return {kind: [_outline(item, arrays) for item in node]}
+    if isinstance(node, plain_state.CODE):
+        return {"absent": type(node).__name__}
+    return node.item() if isinstance(node, np.generic) else node
 
 
 def _filled(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -126,8 +152,15 @@ def _filled(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     ((kind, content),) = node.items()
     if kind == "dict":
         return {_filled(key, arrays): _filled(item, arrays) for key, item in content if not _is_absent(item)}
-    if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(_filled(item, arrays) for item in content)
+    if kind == "deque":
+        return deque(*_filled(content, arrays))
+    if kind == "generator":
+        state = _filled(content, arrays)
+        bits = _BIT_GENERATORS[state["bit_generator"]]()
+        bits.state = state
+        return np.random.Generator(bits)
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](_filled(item, arrays) for item in content)
     return arrays[content] if kind == "array" else None
 
 

@@ -8,11 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from psgd.config import FIELDS, Options
+from psgd.config import FIELDS, FORMAT_VERSION, Options
 from psgd.errors import InputError
 from psgd.runs.files import read_json
-
-FORMAT_VERSION = 1
+from psgd.runs.ledger import BLOCKS, FORMATS
 
 
 class RunFolder:
@@ -48,7 +47,9 @@ class RunFolder:
             raise InputError(f"{self.config} has the option {strange[0]!r}, which this psgd does not know")
         # A folder from before an option existed was run as that option's default.
         for stage in (config, *config["earlier_stages"]):
-            stage["options"] = Options().record() | stage["options"]
+            stage["options"] = Options().record() | stage["options"] | {"format_version": found}
+        if found == 1:
+            config["model"] = without_wrappers(config["model"])
         return config
 
     def check_usable(self, resume: bool) -> None:
@@ -86,7 +87,18 @@ class RunFolder:
 
     def _holds_aborted_start(self) -> bool:
         """The ledger comes first, and has no rows until config.json is there."""
-        return self.ledger.is_file() and self.ledger.stat().st_size < 256 and not self.model.exists()
+        if not self.ledger.is_file() or self.ledger.stat().st_size > 256 or self.model.exists():
+            return False
+        header = self.ledger.read_text(errors="replace").removesuffix("\n")
+        names = {path.name.removesuffix(".partial") for path in self.path.iterdir()}
+        later = {path.name for path in (self.summary, self.metrics, self.config)} if header else set()
+        is_ours = ",".join([*FORMATS, BLOCKS]).startswith(header)
+        return is_ours and names <= {self.ledger.name, self.initial.name, *later}
+
+
+def without_wrappers(by_name: dict[str, Any]) -> dict[str, Any]:
+    """Format version 1 named a compiled model's tensors as torch.compile does."""
+    return {name.replace("_orig_mod.", ""): item for name, item in by_name.items()}
 
 
 def fresh_path(problem_name: str | None) -> str:

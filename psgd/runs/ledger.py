@@ -4,6 +4,7 @@ import dataclasses
 import io
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ FORMATS = {
     "seconds": "%.6f", "started": "%.6f", "arrived": "%.6f", "samples": "%d", "loss": "%.7g",
 }  # fmt: skip
 BLOCKS = "block_versions"
+_TYPES = {name: {"%d": "int64", "%s": "str"}.get(form, "float64") for name, form in FORMATS.items()} | {BLOCKS: "str"}
 _ROWS_AT_ONCE = 512
 
 
@@ -98,25 +100,34 @@ def read_ledger(path: Path, whole: bool = True) -> "pd.DataFrame":
     """Unless the run ended `whole`, its last line may be cut short, and is then left out."""
     import pandas as pd
 
-    types = {name: {"%d": "int64", "%s": "str"}.get(form, "float64") for name, form in FORMATS.items()}
     with reading(path):
         source = path if whole else io.BytesIO((data := path.read_bytes())[: data.rfind(b"\n") + 1])
-        table = pd.read_csv(source, dtype=types | {BLOCKS: "str"}, index_col=False)
+        return _checked(path, pd.read_csv(source, dtype=_TYPES, index_col=False))
+
+
+def read_in_parts(path: Path) -> Iterator["pd.DataFrame"]:
+    """The ledger of a run that ended whole, in memory that does not grow with it."""
+    import pandas as pd
+
+    with reading(path), pd.read_csv(path, dtype=_TYPES, index_col=False, chunksize=1 << 15) as parts:
+        yield from (_checked(path, part) for part in parts)
+
+
+def _checked(path: Path, table: "pd.DataFrame") -> "pd.DataFrame":
     if missing := [name for name in FORMATS if name not in table]:
         raise InputError(f"{path} has no column {missing[0]!r}; a ledger has {', '.join(FORMATS)}")
     return table
 
 
-def checksum(table: "pd.DataFrame") -> int:
+def checksum(path: Path) -> int:
     """Of the rows as psgd writes them, so that other line ends or quoting do not count as a change."""
-    with_blocks, total = BLOCKS in table, 0
-    names = [*FORMATS, *[BLOCKS] * with_blocks]
-    for start in range(0, len(table), 1 << 16):
-        part = table.iloc[start : start + (1 << 16)]
+    total = 0
+    for part in read_in_parts(path):
+        names = [*FORMATS, *[BLOCKS] * (BLOCKS in part)]
         cells: list[Any] = [None] * (len(part) * len(names))
         for place, name in enumerate(names):
             cells[place :: len(names)] = part[name].tolist()
-        total = zlib.crc32(_format(cells, with_blocks), total)
+        total = zlib.crc32(_format(cells, BLOCKS in part), total)
     return total
 
 

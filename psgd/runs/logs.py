@@ -9,22 +9,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from psgd.runs.files import reading, replacing
+from psgd.runs.files import reading, replacing, writing
 
 
 class Log:
     def __init__(self, path: Path, length: int = 0) -> None:
         self.path, self.length = path, length
-        self._file = open(path, "ab")  # noqa: SIM115
-        self._file.truncate(length)
+        with writing(path):
+            self._file = open(path, "ab")  # noqa: SIM115
+            self._file.truncate(length)
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._file.flush()
+        with writing(self.path):
+            self._file.write(data)
+            self._file.flush()
         self.length += len(data)
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with writing(self.path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         # Not flushed again: what a full disk refused is still in the buffer.
@@ -37,7 +40,7 @@ class MetricsLog:
     def __init__(self, path: Path, rows_kept: int = 0) -> None:
         kept = read_metrics(path, rows_kept) if rows_kept else []
         self._path, self.rows = path, len(kept)
-        self.last = kept[-1] if kept else {}
+        self.first, self.last = (kept[0], kept[-1]) if kept else ({}, {})
         self._rewrite(kept)
 
     def append(self, row: Mapping[str, float]) -> None:
@@ -48,6 +51,7 @@ class MetricsLog:
             self._rewrite([*read_metrics(self._path, self.rows), row])
         self.rows += 1
         self.last = dict(row)
+        self.first = self.first or self.last
 
     def sync(self) -> None:
         self._log.sync()

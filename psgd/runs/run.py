@@ -14,7 +14,7 @@ from psgd.core.fingerprint import differences
 from psgd.core.job import APPLIED
 from psgd.errors import InputError
 from psgd.runs.files import read_json, read_tree, read_weights, reading
-from psgd.runs.folder import RunFolder
+from psgd.runs.folder import RunFolder, without_wrappers
 from psgd.runs.ledger import read_ledger
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Run:
     def weights_like(self, own: Mapping[str, np.ndarray], initial: bool = False) -> dict[str, np.ndarray]:
         """The first or the last weights, which must have the names and shapes of `own`."""
         saved, path = (self.initial_weights, self.folder.initial) if initial else (self.weights, self.folder.model)
+        saved = without_wrappers(saved)
         shapes = [{name: array.shape for name, array in weights.items()} for weights in (saved, own)]
         if changed := differences(*shapes):
             raise InputError(f"{path} does not fit the model, first at {changed[0]}")

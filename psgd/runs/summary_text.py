@@ -11,8 +11,9 @@ def summary_text(run: Run) -> str:
     bound = "no bound" if options["max_delay"] is None else f"bound {options['max_delay']}"
     names = list(summary)
     figures = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
+    status = f"{run.status}, but {summary['reason']}" if summary.get("worsened") else run.status
     lines = [
-        f"{run.status}: {_counted(summary['updates'], 'update')}, {_counted(summary['epochs'], 'epoch')}, in "
+        f"{status}: {_counted(summary['updates'], 'update')}, {_counted(summary['epochs'], 'epoch')}, in "
         f"{summary['train_seconds']:.2f} {clock} on {_counted(options['workers'], 'worker')}",
         f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
         + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),

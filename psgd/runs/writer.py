@@ -1,6 +1,9 @@
 """Writing a run folder, from its claim to its summary."""
 
 import dataclasses
+import itertools
+import json
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from psgd.core.coordinator import INTERRUPTED
+from psgd.core.coordinator import DIVERGED, FINISHED, INTERRUPTED, STOPPED
 from psgd.core.job import APPLIED, DROPPED, LOST
 from psgd.errors import InputError
 from psgd.runs import files
-from psgd.runs.folder import FORMAT_VERSION, RunFolder
+from psgd.runs.folder import RunFolder
 from psgd.runs.ledger import Ledger, Tally, checksum_of_start
 from psgd.runs.logs import Log, MetricsLog, json_lines, read_metrics
 from psgd.runs.run import RUNNING
+
+_CLEAR_RISE = 0.1  # of the first loss
 
 
 class RunWriter:
@@ -48,11 +53,23 @@ class RunWriter:
         if kept.get("optimizer_length"):
             self._open_optimizer_log(kept["optimizer_length"])
         self.config = {
-            "format_version": FORMAT_VERSION,
+            "format_version": config["options"]["format_version"],
             **config,
             "earlier_stages": self._stages_until(version),
         }
         files.write_json(folder.config, self.config, durable=bool(self.earlier_config))
+
+    def set_aside_later_weights(self, version: int) -> Path | None:
+        """Before a resume from `version`: weights that it would overwrite, and not make again, get another name."""
+        folder = self.folder
+        if not folder.model.exists():
+            return None
+        summary = files.read_json(folder.summary, "status")
+        if summary["status"] == DIVERGED or summary.get("updates", 0 if self._checkpoint else math.inf) <= version:
+            return None
+        names = (folder.model.with_stem(f"model-before-resume-{number}") for number in itertools.count(1))
+        with files.writing(folder.model):
+            return folder.model.rename(next(name for name in names if not name.exists()))
 
     def log_optimizer(self, entries: list[dict[str, Any]]) -> None:
         """Write the entries, and empty the list."""
@@ -80,6 +97,7 @@ class RunWriter:
         summary = {
             "status": status,
             **({"reason": reason} if reason else {}),
+            **(self._worsening() if status in (FINISHED, STOPPED) else {}),
             **progress,
             "gradients_applied": applied,
             "gradients_dropped": tally.outcomes.get(DROPPED, 0),
@@ -103,6 +121,12 @@ class RunWriter:
 
     def close(self) -> None:
         self._open.close()
+
+    def _worsening(self) -> dict[str, Any]:
+        """Both losses are of the same rows and random numbers, so a rise is no noise."""
+        first, last = self.metrics.first.get("loss", math.nan), self.metrics.last.get("loss", math.nan)
+        is_worse = last > first + _CLEAR_RISE * abs(first)
+        return {"worsened": True, "reason": f"the loss rose from {first:.3g} to {last:.3g}"} if is_worse else {}
 
     def _read_checkpoint(self) -> dict[str, Any]:
         """Whatever could stop a resume is found here, before anything is cut back."""
@@ -132,8 +156,9 @@ class RunWriter:
         if not earlier:
             return []
         stages = [stage for stage in earlier["earlier_stages"] if stage["until_version"] <= version]
+        kept = [key for key in ("options", "libraries", "settings", "ranks") if key in earlier]
         if version > (stages[-1]["until_version"] if stages else 0):
-            stages.append({"until_version": version} | {key: earlier[key] for key in ("options", "libraries", "ranks")})
+            stages.append({"until_version": version} | {key: earlier[key] for key in kept})
         return stages
 
 
@@ -144,7 +169,13 @@ def _size(path: Path) -> int:
 def mark_ended(path: str, status: str, reason: str) -> None:
     """For a run whose server could not say itself how it ended."""
     file = RunFolder(path).summary
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         # Open MPI interrupts the ranks that outlive a killed one, so the server may have taken it for that.
         if (summary := files.read_json(file))["status"] in (RUNNING, INTERRUPTED):
-            files.write_json(file, summary | {"status": status, "reason": reason})
+            ended = summary | {"status": status, "reason": reason}
+            try:
+                files.write_json(file, ended)
+            except OSError:  # a full disk has no room for a new file, but this one has some within its block
+                with file.open("r+") as old:
+                    old.write(json.dumps(ended, indent=2))
+                    old.truncate()

@@ -51,6 +51,6 @@ class LocalWorker:
         job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
         return self._vectors
 
-    def figures(self) -> dict[str, float]:
-        self._read.raw[:] = self.server.x.raw
-        return self.worker.evaluate()
+    def figures(self, version: int) -> dict[str, float]:
+        self._read.raw[:] = self.server.evaluated_iterate().raw
+        return self.worker.evaluate(version)

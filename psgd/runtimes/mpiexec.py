@@ -7,8 +7,8 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +55,22 @@ class Mpiexec:
                 if rank.process.memory_info().vms:
                     alive.add(number)
         return self.ranks.keys() - alive
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Pause the process that would now kill the other ranks, so that the server can save."""
+        paused = []
+        with suppress(psutil.Error):
+            own = [psutil.Process(self._process.pid), *psutil.Process(self._process.pid).children()]
+            paused = [process for process in own if process.pid in {rank.first_parent for rank in self.ranks.values()}]
+            for process in paused:
+                process.suspend()
+        try:
+            yield
+        finally:
+            for process in paused:
+                with suppress(psutil.Error):
+                    process.resume()
 
     def death(self) -> str | None:
         """Why the job can get no further, or None while it can."""

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
-from psgd.errors import InputError
+from psgd.errors import InputError, WriteFailed
 from psgd.runs.files import read_weights
-from psgd.runs.folder import RunFolder
+from psgd.runs.folder import RunFolder, without_wrappers
 from psgd.runtimes import provenance
 
 REFUSED = "refused"  # bad input; a run folder, if there is one, calls it failed
@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     config: dict[str, Any] | None = None
     summary: dict[str, Any] | None = None
     optimizer_state: Any = None  # for an optimizer that the user built
+    is_disks_fault: bool = False
 
     @property
     def is_bad(self) -> bool:
@@ -30,6 +31,8 @@ class Outcome(NamedTuple):
 def failure(error: BaseException, rank: int) -> Outcome:
     if isinstance(error, InputError):
         return Outcome(REFUSED, f"{error} (rank {rank} on {provenance.host_name()})" if rank else str(error))
+    if isinstance(error, WriteFailed):
+        return Outcome(FAILED, f"{error}; make room there, and add --resume to go on", is_disks_fault=True)
     if isinstance(error, KeyboardInterrupt):
         return Outcome(INTERRUPTED)
     return Outcome(
@@ -44,5 +47,5 @@ def weights_to_keep(outcome: Outcome, before_resume: Weights | None) -> Weights 
         return before_resume
     folder = RunFolder(outcome.path)
     if outcome.summary is None or outcome.summary["status"] in (DIVERGED, FAILED):
-        return before_resume or read_weights(folder.initial)
-    return read_weights(folder.model)
+        return before_resume or without_wrappers(read_weights(folder.initial))
+    return without_wrappers(read_weights(folder.model))

@@ -1,5 +1,6 @@
 """Handing a problem to other processes on this host. Its large arrays are mapped, so all share one copy."""
 
+import importlib
 import io
 import marshal
 import mmap
@@ -31,6 +32,8 @@ class ProblemPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # as torch.backends.cudnn is
+            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.filename and obj.mode != "c":
             order = "C" if obj.flags.c_contiguous else "F"
             return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from psgd.config import Options
+from psgd.config import EVAL_SAMPLES, Options
 from psgd.core import partial_write
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
@@ -45,12 +45,16 @@ def make_plan(problem: Any, name: str | None, given: Mapping[str, Any]) -> "Plan
     by_clock_alone = options.simulate and plan.budget.total_updates() is None
     if by_clock_alone and times and not all(next(times(worker)) for worker in range(options.workers)):
         raise InputError("a --worker-time of 0 never moves the virtual clock to --seconds; give --updates or --epochs")
+    short = min(filter(None, (length % options.batch_size for length in plan.sampler.lengths)), default=0)
+    if short and options.sampling != "iid" and plan.rows_in_run() >= min(plan.sampler.lengths):
+        plan.objective.check_batch_size(short)
     return plan
 
 
 class Plan:
     def __init__(self, problem: Any, name: str | None, options: Options) -> None:
         self.problem, self.name = problem, name and absolute(name)
+        self.given_optimizer = options.optimizer
         if isinstance(options.rule, str):
             options = dataclasses.replace(options, rule=absolute(options.rule))
         self.objective, self.options = _objective_for(problem, options)
@@ -76,6 +80,10 @@ class Plan:
             jobs_per_epoch=len(shards) if options.local_epochs else sum(self.sampler.batches),
             fence_each_epoch=options.algorithm == "async-smg",
         )
+        if options.eval_samples is None:
+            is_brief = options.eval_every == "never"
+            rows = max(options.batch_size, self.rows_in_run() // 20) if is_brief else EVAL_SAMPLES
+            self.options = options = dataclasses.replace(options, eval_samples=min(rows, EVAL_SAMPLES))
         self._schedule = self._choose_schedule()
         self.rule = _rule_for(options)
         self.lr, self.stepper = self._choose_stepper()
@@ -90,6 +98,12 @@ class Plan:
         """Such a one gets the server's state at the end."""
         return hasattr(self.options.optimizer, "param_groups")
 
+    def rows_in_run(self) -> int:
+        """About how many its jobs read. One that only the clock ends counts as an epoch."""
+        updates = self.budget.total_updates()
+        jobs = updates * self.options.aggregate if updates else self.budget.jobs_per_epoch
+        return math.ceil(jobs / self.budget.jobs_per_epoch * sum(self.sampler.lengths))
+
     def initial_vector(self, raw: Any = None) -> Vector:
         x = Vector(self.layout, raw)
         self.objective.pack(x)
@@ -97,8 +111,13 @@ class Plan:
 
     def worker(self) -> "Worker | EpochWorker":
         options = self.options
-        rows = evaluation_rows(self.objective.samples, options.eval_samples, options.seed)
-        worker = Worker(self.objective, self.sampler, rows, options.seed, options.wire == "bfloat16")
+        rows = evaluation_rows(self.objective.samples, options.eval_samples or EVAL_SAMPLES, options.seed)
+        self.objective.is_counting = (
+            options.aggregate > 1 and not options.local_epochs and is_torch_problem(self.problem)
+        )
+        worker = Worker(
+            self.objective, self.sampler, rows, options.seed, options.wire == "bfloat16", options.eval_every == "never"
+        )
         if not options.local_epochs:
             return worker
         from psgd.core.epoch_worker import EpochWorker
@@ -203,16 +222,16 @@ def _objective_for(problem: Any, options: Options) -> tuple[Objective, Options]:
     if not is_torch_problem(problem):
         if options.device != "cpu":
             raise InputError(f"--device {options.device} needs a TorchProblem")
-        return NumpyObjective(problem, options.seed), options
+        return NumpyObjective(problem, options.batch_size, options.seed), options
     from psgd.pytorch.memory_format import suits_channels_last
     from psgd.pytorch.objective import TorchObjective
 
-    objective = TorchObjective(problem, options.batch_size, False, options.device, options.seed)
+    objective = TorchObjective(problem, options, channels_last=False, sets_up=True)
     if options.memory_format == "auto":
-        chosen = "channels_last" if suits_channels_last(problem, options.optimizer) else "contiguous"
+        chosen = "channels_last" if suits_channels_last(problem, options) else "contiguous"
         options = dataclasses.replace(options, memory_format=chosen)
     if options.memory_format == "channels_last":
-        objective = TorchObjective(problem, options.batch_size, True, options.device, None)
+        objective = TorchObjective(problem, options, channels_last=True, sets_up=False)
     return objective, options
 
 

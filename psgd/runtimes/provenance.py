@@ -30,11 +30,11 @@ def describe_rank(rank: int, count: int, threads: Threads, **more: str) -> dict[
 
 
 def processor(threads: Threads) -> str:
-    return f"{_processor_model()} ({threads.kernels})"
+    return f"{processor_model()} ({threads.kernels})"
 
 
 @functools.cache
-def _processor_model() -> str:
+def processor_model() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().partition("\n\n")[0].splitlines() if cpuinfo.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

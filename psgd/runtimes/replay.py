@@ -1,9 +1,11 @@
 """Making a run's updates again in one process, in the order of its ledger."""
 
-import bisect
+import array
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +13,12 @@ from psgd.core.job import APPLIED, Job
 from psgd.core.objective import Weights
 from psgd.core.server import Server
 from psgd.runs.files import read_tree
-from psgd.runs.ledger import BLOCKS, FORMATS
+from psgd.runs.ledger import BLOCKS, FORMATS, read_in_parts
 from psgd.runs.logs import read_json_lines
 from psgd.runs.run import Run
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.plan import Plan
 from psgd.runtimes.threads import Threads
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class BrokenLedger(Exception):
@@ -42,17 +41,25 @@ class Replay:
         """The problem's own weights are as they were afterwards."""
         plans = [self._plan_for(stage["options"]) for stage in self.stages]
         self.plan, objective = plans[-1], plans[-1].objective
-        updates = _updates(self._run.ledger, self.plan)
-        self._last_reader = {version: at for at, jobs in enumerate(updates) for job in jobs for version in _reads(job)}
+        ledger = self._run.folder.ledger
+        turn_of = _turns(ledger, self.plan)
+        self._last_reader = array.array("q")  # by version; -1 for one that no job read
+        for at, jobs in enumerate(_updates(ledger, self.plan, turn_of)):
+            self._last_reader.append(-1)
+            for version in itertools.chain(*map(_reads, jobs)):
+                self._last_reader[version] = at
+        updates = _updates(ledger, self.plan, turn_of)
         own = objective.copy_of_weights()
         try:
             objective.load(self._run.weights_like(own, initial=True))
             server = None
             for stage, plan in zip(self.stages, plans, strict=True):
                 server = self._server(plan, server)
-                self._make(updates[server.version : min(len(updates), stage["until_version"])], plan, server, stage)
+                length = max(0, min(len(self._last_reader), stage["until_version"]) - server.version)
+                plan.objective.settings = stage.get("settings", plan.objective.settings)
+                self._make(itertools.islice(updates, length), plan, server, stage)
             assert server is not None
-            objective.unpack(server.x)
+            objective.unpack(server.evaluated_iterate())
             return objective.copy_of_weights()
         finally:
             objective.load(own)
@@ -69,7 +76,7 @@ class Replay:
             stepper.load_state(read_tree(folder.initial_optimizer))
         return server
 
-    def _make(self, updates: list[list[Job]], plan: Plan, server: Server, stage: dict[str, Any]) -> None:
+    def _make(self, updates: Iterator[list[Job]], plan: Plan, server: Server, stage: dict[str, Any]) -> None:
         local, snapshots = LocalWorker(plan, server), self._snapshots
         counts = [rank["threads"] for rank in stage["ranks"]]
         expiring: defaultdict[int, list[int]] = defaultdict(list)
@@ -78,7 +85,7 @@ class Replay:
         with local.working(), Threads().restored() as threads:
             for jobs in updates:
                 version = server.version
-                if version in self._last_reader:
+                if self._last_reader[version] >= 0:
                     snapshots[version] = local.snapshot()
                     expiring[self._last_reader[version]].append(version)
                 for job in jobs:
@@ -104,41 +111,52 @@ def _reads(job: Job) -> list[int]:
     return job.block_versions or [job.read_version]
 
 
-def _updates(ledger: "pd.DataFrame", plan: Plan) -> list[list[Job]]:
+def _updates(ledger: Path, plan: Plan, turn_of: Callable[[int, int], int]) -> Iterator[list[Job]]:
     """The applied jobs of each update."""
-    updates: list[list[Job]] = []
-    applied: set[int] = set()
-    for job, version in _applied_jobs(ledger, plan):
-        if version == len(updates):
-            updates.append([])
-        if version != len(updates) - 1 or version < 0:
+    jobs: list[Job] = []
+    made = 0
+    for job, version in _applied_jobs(ledger, plan, turn_of):
+        if jobs and version == made + 1:
+            yield jobs
+            jobs, made = [], made + 1
+        if version != made:
             raise BrokenLedger(f"job {job.number} is applied to version {version}, out of order")
-        if job.number < 0 or job.number in applied:
-            raise BrokenLedger(f"job {job.number} is applied twice, or is no job")
         if not all(0 <= read <= version for read in _reads(job)):
             raise BrokenLedger(f"job {job.number} reads a version that did not exist")
-        if len(updates[-1]) and plan.options.aggregate == 1 and not plan.options.synchronous:
+        if jobs and plan.options.aggregate == 1 and not plan.options.synchronous:
             raise BrokenLedger(f"job {job.number} shares an update with another")
-        applied.add(job.number)
-        updates[-1].append(job)
-    return updates
+        jobs.append(job)
+    if jobs:
+        yield jobs
 
 
-def _applied_jobs(ledger: "pd.DataFrame", plan: Plan) -> Iterator[tuple[Job, int]]:
-    # With a partition, a job's turn is its place among its worker's jobs.
-    by_worker = ledger.groupby("worker").job.unique().items() if plan.own_rows else ()
-    numbers = {worker: sorted(jobs.tolist()) for worker, jobs in by_worker}
-    rows = ledger[ledger.outcome == APPLIED]
+def _applied_jobs(ledger: Path, plan: Plan, turn_of: Callable[[int, int], int]) -> Iterator[tuple[Job, int]]:
     blockwise = plan.options.algorithm == "incon"
-    columns = [rows[name].tolist() for name in ("job", "worker", "read_version", "version", "loss")]
-    blocks = rows[BLOCKS].tolist() if BLOCKS in rows else [""] * len(rows)
-    for number, worker, read_version, version, loss, block_versions in zip(*columns, blocks, strict=True):
-        if worker < 0 or (plan.own_rows and worker >= plan.options.workers):
-            raise BrokenLedger(f"job {number} names a worker that the run did not have")
-        job = Job(number, bisect.bisect_left(numbers[worker], number) if numbers else number, worker, read_version)
-        job.loss = loss
-        if blockwise:
-            job.block_versions = [int(word) for word in str(block_versions).split() if word.isdecimal()]
-            if len(job.block_versions) != len(plan.blocks):
-                raise BrokenLedger(f"job {number} does not have a version for each of {len(plan.blocks)} blocks")
-        yield job, version
+    for part in read_in_parts(ledger):
+        rows = part[part.outcome == APPLIED]
+        columns = [rows[name].tolist() for name in ("job", "worker", "read_version", "version", "loss")]
+        blocks = rows[BLOCKS].tolist() if BLOCKS in rows else [""] * len(rows)
+        for number, worker, read_version, version, loss, block_versions in zip(*columns, blocks, strict=True):
+            if worker < 0 or (plan.own_rows and worker >= plan.options.workers):
+                raise BrokenLedger(f"job {number} names a worker that the run did not have")
+            job = Job(number, turn_of(worker, number), worker, read_version)
+            job.loss = loss
+            if blockwise:
+                job.block_versions = [int(word) for word in str(block_versions).split() if word.isdecimal()]
+                if len(job.block_versions) != len(plan.blocks):
+                    raise BrokenLedger(f"job {number} does not have a version for each of {len(plan.blocks)} blocks")
+            yield job, version
+
+
+def _turns(ledger: Path, plan: Plan) -> Callable[[int, int], int]:
+    """A job's turn from its worker and number. With a partition, that is its place among its worker's jobs."""
+    applied, by_worker = [np.zeros(0, np.int64)], defaultdict(list)
+    for part in read_in_parts(ledger):
+        applied.append(part.job[part.outcome == APPLIED].to_numpy())
+        for worker, jobs in part.groupby("worker").job if plan.own_rows else ():
+            by_worker[worker].append(jobs.to_numpy())
+    ordered = np.sort(np.concatenate(applied))
+    for number in ordered[np.diff(ordered, prepend=-1) <= 0]:
+        raise BrokenLedger(f"job {number} is applied twice, or is no job")
+    numbers = {worker: np.unique(np.concatenate(parts)) for worker, parts in by_worker.items()}
+    return lambda worker, number: int(numbers[worker].searchsorted(number)) if numbers else number

@@ -10,11 +10,13 @@ from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED, Coordinator
 from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import from_theorem, settles
 from psgd.errors import InputError
+from psgd.problems import BUILT_IN
 from psgd.runs.folder import RunFolder
 from psgd.runs.logs import json_lines, read_json_lines
 from psgd.runs.run import Run, load_run
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.probing import advice_on_hashes, computes_otherwise
 from psgd.runtimes.watcher import Watcher
 
 # These describe one sitting, so they are not taken over from the last one.
@@ -53,16 +55,20 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
 def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
     """`saved` and `config` are the contents of config.json as it is and as it would become."""
     where = f"cannot resume {config['options']['out']}"
-    if changed := differences(saved["model"], config["model"]):
-        name = changed[0]
-        raise InputError(
-            f"{where}: the model has changed; {name} was {saved['model'].get(name, 'absent')} "
-            f"and is {config['model'].get(name, 'absent')}"
-        )
+    if saved["problem"] != config["problem"] and saved["problem"] in BUILT_IN and config["problem"] in BUILT_IN:
+        raise InputError(f"{where}: its problem is {saved['problem']}, not {config['problem']}")
+    for part in ("model", "structure"):
+        old, new = saved.get(part, config[part]), config[part]  # format version 1 has no structure
+        for name in differences(old, new):
+            was, now = old.get(name, "absent"), new.get(name, "absent")
+            raise InputError(f"{where}: the model has changed; {name} was {was} and is {now}")
     if changed := differences(saved["data"], config["data"]):
         source = config["options"]["data"]
         raise InputError(f"{where}: the data has changed ({', '.join(changed)}{f' from {source}' if source else ''})")
-    was, now = saved["options"], config["options"]
+    _check_same_options(where, saved["options"], config["options"])
+
+
+def _check_same_options(where: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
     if was["partition"] != "shared":
         free.remove("workers")  # the shards would be others
@@ -84,11 +90,17 @@ def restore(plan: Plan, coordinator: Coordinator, folder: RunFolder, state: dict
 def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
     """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
     was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
+    was = json.loads(json.dumps(was).replace("_orig_mod.", ""))  # as format version 1 named a compiled model's
     changes = [(key, was.get(key), now[key]) for key in ("optimizer", "parameters") if was.get(key) != now[key]]
     for old, new in zip(was.get("groups", ()), () if scheduled else now["groups"], strict=False):
-        changes += [(key, old.get(key), new.get(key)) for key in differences(old, new)]
+        changes += [(key, old.get(key), new.get(key)) for key in differences(_numbers(old), _numbers(new))]
     for key, old, new in changes:
         raise InputError(f"cannot resume {folder.path}: the optimizer has changed; {key} was {old} and is {new}")
+
+
+def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor counts by its value."""
+    return {key: value.get("tensor", value) if isinstance(value, dict) else value for key, value in settings.items()}
 
 
 def resumes_a_run(resume: Any, out: Any) -> bool:
@@ -112,8 +124,14 @@ def adds_nothing(run: Run, options: Options) -> bool:
 
 
 def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
-    """How the run ended, if a resume adds nothing to it. Otherwise the problem gets the run's first weights."""
+    """The problem gets the run's first weights. Returns how the run ended, if a resume adds nothing to it."""
     _check_same_run(run.config, config)
+    plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
+    if difference := computes_otherwise(plan, run.config.get("probe")):
+        raise InputError(
+            f"cannot resume {run.path}: the loss, the layers, the data or {run.folder.initial.name} has changed, "
+            f"for {difference}{advice_on_hashes()}"
+        )
     if adds_nothing(run, plan.options):
         state = _last_optimizer_state(run, plan, watcher) if plan.has_built_optimizer else None
         return Outcome(run.status, "", str(run.path), run.config, run.summary, state)
@@ -121,7 +139,6 @@ def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -
     never = run.config["options"]["checkpoint_every"] == "never"
     if saved_weights and (never or (run.status != INTERRUPTED and not run.folder.checkpoint.exists())):
         raise InputError(f"cannot continue {run.path}: it has no checkpoint of its end, and would lose its weights")
-    plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
     return None
 
 
@@ -131,6 +148,6 @@ def _last_optimizer_state(run: Run, plan: Plan, watcher: Watcher) -> Any:
         coordinator = plan.coordinator(plan.initial_vector())
         restore(plan, coordinator, run.folder, state)
         if coordinator.server.version == run.summary["updates"]:
-            return plan.stepper.save_state()
+            return plan.stepper.state_for_user()  # type: ignore[attr-defined]
     watcher.notice(f"{run.path} has no checkpoint of its end, so the optimizer's state is not restored")
     return None

@@ -27,9 +27,9 @@ def ship(problem: Any, name: str | None, given: Mapping[str, Any]) -> int:
     """The descriptor of a parcel of (torch's settings, the problem or its name, the options)."""
     settings = None
     if is_torch_problem(problem):
-        from psgd.pytorch.pickling import TorchSettings
+        from psgd.pytorch.settings import CallersSettings
 
-        settings = TorchSettings()
+        settings = CallersSettings()
     try:
         with own_modules_by_value():
             return parcel.pack((settings, problem, given))

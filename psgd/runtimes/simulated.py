@@ -14,6 +14,7 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
+from psgd.errors import WriteFailed
 from psgd.resolution import imposed_delay
 from psgd.runtimes import provenance
 from psgd.runtimes.in_process import LocalWorker
@@ -29,7 +30,7 @@ class VirtualWorkers:
 
     def __init__(self, plan: Plan, coordinator: Coordinator, local: LocalWorker) -> None:
         self._coordinator, self._local, self._server = coordinator, local, coordinator.server
-        self.now = coordinator.train_seconds
+        self._now = coordinator.train_seconds
         times = plan.worker_times(coordinator.server.version) or (lambda worker: itertools.repeat(1.0))
         self._times = [times(worker) for worker in range(plan.options.workers)]
         self._events: list[tuple[Any, ...]] = []
@@ -38,23 +39,26 @@ class VirtualWorkers:
 
     def send(self, job: Job) -> None:
         job.snapshots = self._local.snapshot()
-        heappush(self._events, (self.now + next(self._times[job.worker]), next(self._order), job))
+        heappush(self._events, (self._now + next(self._times[job.worker]), next(self._order), job))
 
     def evaluate(self, version: int) -> None:
-        self._coordinator.evaluated(version, self._local.figures())
+        self._coordinator.evaluated(version, self._local.figures(version))
 
     def snapshot(self, version: int) -> Vector:
-        return self._server.x
+        return self._server.evaluated_iterate()
+
+    def now(self) -> float:
+        return self._now
 
     def finish_writes(self) -> None:
         pass
 
     def step(self) -> None:
         """Start what can start, and move on to the next arrival."""
-        self._coordinator.hand_out(self.now)
+        self._coordinator.hand_out(self._now)
         if self._events:
-            self.now, _, job = heappop(self._events)
-            self._coordinator.arrive(job, self.now)
+            self._now, _, job = heappop(self._events)
+            self._coordinator.arrive(job, self._now)
 
 
 class BlockwiseReads(VirtualWorkers):
@@ -69,11 +73,11 @@ class BlockwiseReads(VirtualWorkers):
         self._read_block(job, next(self._times[job.worker]))
 
     def step(self) -> None:
-        self._coordinator.hand_out(self.now)
+        self._coordinator.hand_out(self._now)
         while self._events:
-            self.now, _, job, seconds = heappop(self._events)
+            self._now, _, job, seconds = heappop(self._events)
             if len(job.snapshots) == self._blocks:
-                return self._coordinator.arrive(job, self.now)
+                return self._coordinator.arrive(job, self._now)
             self._read_block(job, seconds)
 
     def _read_block(self, job: Job, seconds: float) -> None:
@@ -98,11 +102,11 @@ class ImposedDelays(VirtualWorkers):
         coordinator.scheduler.visible = self._past_version
 
     def step(self) -> None:
-        self._coordinator.hand_out(self.now, most=1)
+        self._coordinator.hand_out(self._now, most=1)
         if self._events:
             (job,) = self._events.pop()
-            self.now += next(self._times[job.worker]) / len(self._times)
-            self._coordinator.arrive(job, self.now)
+            self._now += next(self._times[job.worker]) / len(self._times)
+            self._coordinator.arrive(job, self._now)
 
     def send(self, job: Job) -> None:
         newest = self._server.version
@@ -128,7 +132,7 @@ class WallClock(VirtualWorkers):
 
     def send(self, job: Job) -> None:
         if self._origin is None:
-            self._origin = time.perf_counter() - self.now
+            self._origin = time.perf_counter() - self._now
         job.snapshots = self._server.x.raw
         vectors = self._local.fetch(job)
         self.fetch = lambda job: vectors
@@ -136,7 +140,7 @@ class WallClock(VirtualWorkers):
 
     def step(self) -> None:
         if self._origin is not None:
-            self.now = time.perf_counter() - self._origin
+            self._now = time.perf_counter() - self._origin
         super().step()
 
 
@@ -163,12 +167,12 @@ def simulate(plan: Plan, config: dict[str, Any], watcher: Watcher) -> Outcome:
             while coordinator.status is None:
                 step()
                 if clock() >= next_tick:
-                    recorder.tick(workers.now)
+                    recorder.tick(workers.now())
                     next_tick = clock() + TICK
-            coordinator.hand_out(workers.now)
+            coordinator.hand_out(workers.now())
 
         with local.working():
             outcome = recorder.record(workers, loop)
-    if isinstance(recorder.error, Exception):
+    if isinstance(recorder.error, Exception) and not isinstance(recorder.error, WriteFailed):
         raise recorder.error
     return outcome

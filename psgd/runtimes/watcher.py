@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from psgd.console import is_watched, say
 from psgd.core.coordinator import INTERRUPTED, STOPPED
+from psgd.runtimes.guarded_callback import guarded
+from psgd.runtimes.plan import Plan
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -30,6 +32,9 @@ class Watcher:
     """Hears of a run, and says nothing. `request` is how the user wants the run to end, once they do."""
 
     request: str | None = None
+
+    def planned(self, plan: Plan) -> None:
+        pass
 
     def opened(self, path: str) -> None:
         pass
@@ -76,6 +81,9 @@ class Console(Watcher):
     def __init__(self, quiet: bool, callback: Callable[[dict[str, Any]], Any] | None, under_launcher: bool) -> None:
         self._quiet, self._callback, self._under_launcher = quiet, callback, under_launcher
         self._bar: Any = None
+
+    def planned(self, plan: Plan) -> None:
+        self._callback = self._callback and guarded(self._callback, plan)
 
     def notice(self, text: str) -> None:
         if self._bar is not None:

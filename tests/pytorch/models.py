@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+import psgd
+from psgd.config import Options
 from psgd.core.layout import Vector
 from psgd.pytorch.binding import cutter
 from psgd.pytorch.objective import TorchObjective
@@ -56,7 +58,7 @@ def plain_loop(
 def gradient_of(problem, channels_last=False):
     """Each parameter's gradient on all rows as a worker computes it, and whether it came from a layer stack."""
     rows = np.arange(len(problem.train_data[0]))
-    objective = TorchObjective(problem, len(rows), channels_last, "cpu", None)
+    objective = TorchObjective(problem, Options(batch_size=len(rows)), channels_last, False)
     read, result = Vector(objective.layout), Vector(objective.layout)
     objective.pack(read)
     spying = mock.patch.object(LayerStack, "gradient", autospec=True, side_effect=LayerStack.gradient)
@@ -64,3 +66,27 @@ def gradient_of(problem, channels_last=False):
         objective.bind(read, result)
         objective.gradient(rows, None)
     return objective.flat.parameter_views(cutter(result.raw)), spy.called
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.Sequential(
+            nn.InstanceNorm2d(2, track_running_stats=True), nn.BatchNorm2d(2, momentum=None), nn.BatchNorm2d(2)
+        )
+        self.head = torch.compile(nn.Linear(32, 3), backend="eager")
+        for name in ("steps", "index", "rare"):
+            self.register_buffer(name, torch.tensor(0, dtype=torch.int16 if name == "rare" else torch.int64))
+
+    def forward(self, images):
+        if self.training:
+            self.steps += 1
+            self.index.copy_((self.index + 1) % 5)
+            self.rare += int(images[0, 0, 0, 0] > 5)
+        return self.head(self.norms(images).flatten(1))
+
+
+def stateful_problem():
+    """The problem of the run folders in tests/data, which must stay as it is."""
+    torch.manual_seed(0)
+    return psgd.TorchProblem(Stateful(), nn.CrossEntropyLoss(ignore_index=0), blobs(96))

@@ -1,23 +1,31 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
-from psgd.pytorch import fast_linear
-from psgd.pytorch.substitutes import faster_functions
+from psgd.pytorch.faster_kernels import FasterKernels
 from psgd.runtimes.threads import Threads
 
-STOCK, STOCK_ATTENTION = functional.dropout, functional.scaled_dot_product_attention
+
+def unchanged(function):
+    def call(*arguments, **keywords):
+        with torch._C.DisableTorchFunction():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+STOCK, STOCK_ATTENTION = unchanged(functional.dropout), unchanged(functional.scaled_dot_product_attention)
 PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
 
 
 @pytest.fixture(autouse=True)
 def substituted():
     torch.manual_seed(0)
-    with Threads().restored() as threads, faster_functions():
+    with Threads().restored() as threads, FasterKernels(1):
         threads.use(1)
         yield
-    assert functional.dropout is STOCK
 
 
 def seeded(function, *arguments, **keywords):
@@ -72,12 +80,11 @@ def test_all_else_is_left_to_torch(arguments):
     assert seeded(functional.dropout, *arguments).equal(seeded(STOCK, *arguments))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_a_callback_can_script_the_model(monkeypatch):
-    monkeypatch.setattr(fast_linear, "pays_here", lambda: True)
-    model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout()), torch.ones(2, 3)
-    with faster_functions():
-        assert seeded(torch.jit.script(model), inputs).equal(seeded(model, inputs))
+@pytest.mark.parametrize(("mask", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 10)])
+def test_torchs_own_masks_keep_their_meaning(mask, diagonal):
+    query, key, value = (torch.randn(3, 4, rows, 8) for rows in (30, 40, 40))
+    expected = STOCK_ATTENTION(query, key, value, torch.ones(30, 40, dtype=torch.bool).tril(diagonal))
+    torch.testing.assert_close(functional.scaled_dot_product_attention(query, key, value, mask(30, 40)), expected)
 
 
 @pytest.mark.parametrize(

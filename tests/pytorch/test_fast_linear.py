@@ -5,7 +5,7 @@ from torch.nn import functional
 
 import psgd
 from psgd.pytorch import fast_linear
-from psgd.pytorch.substitutes import faster_functions
+from psgd.pytorch.faster_kernels import FasterKernels
 from tests.pytorch.models import gradient_of
 from tests.support import simulate
 
@@ -49,7 +49,7 @@ def test_gradients_are_those_of_the_stock_layer(loss_of, is_routed, products):
     inputs = torch.randn(5, 3, 8, requires_grad=True)
     wanted = [inputs, *model.parameters(), *attention.parameters()]
     expected = torch.autograd.grad(loss_of(model, inputs), wanted, materialize_grads=True)
-    with faster_functions():
+    with FasterKernels(1):
         found = torch.autograd.grad(loss_of(model, inputs), wanted, materialize_grads=True)
     torch.testing.assert_close(found, expected)
     assert bool(products) == is_routed
@@ -61,11 +61,10 @@ def test_a_stack_gets_the_same_gradient_from_it(products):
     expected = torch.autograd.grad(functional.mse_loss(model(data[0]), data[1]), list(model.parameters()))
     found, is_direct = gradient_of(psgd.TorchProblem(model, nn.MSELoss(), data))
     torch.testing.assert_close(found, list(expected))
-    assert is_direct and len(products) == 5
+    assert is_direct and len(products) == 2 + 5  # a trial pass, and the job
 
 
-def test_a_run_uses_it_replays_and_puts_the_stock_function_back(products):
-    stock = functional.linear
+def test_a_run_uses_it_and_replays(products):
     problem = psgd.TorchProblem(nn.Linear(6, 2), nn.MSELoss(), (torch.randn(40, 6), torch.randn(40, 2)))
     assert psgd.replay(simulate(problem, epochs=3), problem).identical
-    assert products and functional.linear is stock
+    assert products

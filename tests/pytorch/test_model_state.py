@@ -156,9 +156,7 @@ def test_unusual_state_equals_the_plain_loop():
 def test_the_copies_for_a_device_give_the_same_weights(monkeypatch):
     """The CPU stands in for a GPU here: every transfer is made, but no CUDA call."""
     direct, staged = small_cnn(), small_cnn()
-    simulate(
-        psgd.TorchProblem(direct, LOSS, blobs(64)), updates=10, device="cuda" * (not torch.cuda.is_available()) or "cpu"
-    )
+    simulate(psgd.TorchProblem(direct, LOSS, blobs(64)), updates=10)
     monkeypatch.setattr(binding, "CPU", None)
     simulate(psgd.TorchProblem(staged, LOSS, blobs(64)), updates=10)
     torch.testing.assert_close(direct.state_dict(), staged.state_dict(), rtol=0, atol=0)

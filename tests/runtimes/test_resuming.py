@@ -2,6 +2,7 @@ import errno
 import itertools
 import shutil
 import signal
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,13 @@ import torch
 
 import psgd
 from psgd import training
+from psgd.config import FORMAT_VERSION
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
 from psgd.runs import files, logs
 from psgd.runs.folder import RunFolder
 from psgd.runtimes import simulated
-from tests.pytorch.models import blobs, small_cnn
+from tests.pytorch.models import OneAtATime, blobs, small_cnn, stateful_problem
 from tests.support import ROOT, Line, audit, simulate
 
 OBJECTS = {"optimizer": torch.optim.Adam, "rule": RULES["staleness-aware"], "out": "run", "resume": True}
@@ -151,6 +153,106 @@ def test_an_interrupt_within_a_round_never_merges_a_part_of_it(prompt, monkeypat
     np.testing.assert_equal(simulate(Line(), out="run", resume=True).weights, straight.weights)
 
 
+class Tallying(psgd.Rule):
+    updates = 0
+
+    def initial_state(self, x):
+        return {"seen": deque(maxlen=3), "draws": np.random.default_rng(0)}
+
+    def scale(self, arrival):
+        self.state["seen"].append(arrival.version + 1)
+        return self.state["draws"].random() / sum(self.state["seen"])
+
+    def step(self, x, gradient, update):
+        self.updates += 1
+        x -= update.lr * gradient / self.updates
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "sync"}, {"aggregate": 3, "max_delay": 0, "rule": Tallying}])
+def test_an_interrupt_within_an_update_leaves_no_short_one(options, prompt, monkeypatch):
+    options = options | {"workers": 3, "updates": 6}
+    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrive
+    monkeypatch.setattr(
+        Coordinator,
+        "arrive",
+        lambda *given: [arrive(*given), next(arrivals) == 8 and signal.raise_signal(signal.SIGINT)],
+    )
+    interrupted(None, **options)
+    assert psgd.load_run("run").summary["gradients_applied"] == 6
+    resumed = simulate(Line(), out="run", resume=True, **options)
+    np.testing.assert_equal(resumed.weights, straight.weights)
+    assert psgd.replay(resumed, Line(), rule=options.get("rule")).identical
+
+
+def test_an_exception_in_a_job_loses_no_update():
+    class Failing(Line):
+        def gradient(self, x, rows, rng, out):
+            return super().gradient(x, rows, rng, out) + 0 / next(calls)
+
+    calls = itertools.count(-40)
+    with pytest.raises(ZeroDivisionError):
+        simulate(Failing(), updates=60, aggregate=2, eval_every="never", out="run")
+    made = psgd.load_run("run").summary["updates"]
+    run = simulate(Line(), out="run", resume=True)
+    assert run.config["earlier_stages"][0]["until_version"] == made > 10
+    audit(run, jobs=120)
+    assert psgd.replay(run, Line()).identical
+
+
+def test_weights_that_are_later_than_the_checkpoint_are_kept():
+    class Failing(psgd.Rule):
+        def scale(self, arrival):
+            return 1 + 0 / (arrival.version - faults[0])
+
+    faults, options = [17], {"rule": Failing, "updates": 30, "checkpoint_every": 10, "out": "run", "resume": True}
+    with pytest.raises(ZeroDivisionError):
+        simulate(Line(), **options)
+    later, faults[0] = Path("run/model.safetensors").read_bytes(), -1
+    audit(simulate(Line(), **options), jobs=30)
+    assert Path("run/model-before-resume-1.safetensors").read_bytes() == later
+
+
+def relabel(problem):
+    problem.train_data.data.tensors[1][1] = 0
+
+
+@pytest.mark.parametrize("updates", [2, 4], ids=["finished", "longer"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda problem: setattr(problem.loss_fn, "label_smoothing", 0.1), "the loss, the layers"),
+        (lambda problem: problem.model.__setitem__(2, torch.nn.GELU()), "the loss, the layers"),
+        (lambda problem: setattr(problem.model[3], "p", 0.5), "the loss, the layers"),
+        (lambda problem: setattr(problem.model[0], "momentum", 0.5), "running_mean was merged by 0.9"),
+        (relabel, "the rows of train_data"),
+    ],
+)
+def test_another_function_of_the_same_shapes_is_refused(change, message, updates):
+    first, second = (psgd.TorchProblem(small_cnn(), torch.nn.CrossEntropyLoss(), OneAtATime(blobs(96))) for _ in "12")
+    simulate(first, updates=2, out="run")
+    change(second)
+    with pytest.raises(psgd.InputError, match=message):
+        simulate(second, updates=updates, out="run", resume=True)
+
+
+def test_another_built_in_problem_and_a_strangers_folder_are_refused():
+    simulate("logistic", updates=2, out="run")
+    with pytest.raises(psgd.InputError, match="its problem is logistic"):
+        simulate("least-squares", updates=4, out="run", resume=True)
+    for ledger, other in (("date,amount\n", "notes"), ("", "metrics.csv")):
+        Path(folder := f"with-{other}").mkdir()
+        Path(folder, "ledger.csv").write_text(ledger)
+        Path(folder, other).write_text("mine")
+        with pytest.raises(psgd.InputError, match="not empty"):
+            simulate(Line(), out=folder, resume=True)
+
+
+def flip_last_byte(path):
+    content = bytearray(Path(path).read_bytes())
+    content[-1] ^= 1
+    Path(path).write_bytes(content)
+
+
 def test_a_resume_keeps_the_bound_and_stops_at_its_limit_with_more_jobs_outstanding(prompt):
     interrupted(50, workers=32, updates=1000, lr=0.001, worker_time="exponential:1")
     bound = psgd.load_run("run").config["options"]["max_delay"]
@@ -169,6 +271,12 @@ def test_a_resume_keeps_the_bound_and_stops_at_its_limit_with_more_jobs_outstand
         (lambda: Path("run/ledger.csv").write_text("job\n" + "1\n" * 999), {}, "ledger.csv is not as it was"),
         (lambda: Path("run/summary.json").write_text("{}"), {}, "has no 'status'"),
         (lambda: Path("run/checkpoint.safetensors").write_text("?"), {}, "cannot be read"),
+        (
+            lambda: flip_last_byte("run/checkpoint.safetensors"),
+            {},
+            "checkpoint.safetensors cannot be read: it is damaged",
+        ),
+        (lambda: flip_last_byte("run/initial.safetensors"), {}, "initial.safetensors has changed"),
         (lambda: files.write_weights(Path("run/initial.safetensors"), {"y": np.ones(1)}), {}, "does not fit"),
         (lambda: None, {"optimizer": torch.optim.RAdam}, "RAdam"),
         (lambda: None, {"optimizer": lambda parameters: torch.optim.Adam(parameters, 0.5)}, "lr was 0.001 and is 0.5"),
@@ -202,7 +310,8 @@ def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeyp
     def append_until_full(log, data):
         if next(budget, None) is None:
             append(log, data[: len(data) // 2])
-            raise OSError(errno.ENOSPC, "No space left on device")
+            with files.writing(log.path):
+                raise OSError(errno.ENOSPC, "No space left on device")
         append(log, data)
 
     def save_until_full(arrays, path, metadata):
@@ -215,8 +324,9 @@ def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(logs.Log, "write", append_until_full)
         patch.setattr(files.safetensors.numpy, "save_file", save_until_full)
-        with pytest.raises(OSError, match="No space"):
+        with pytest.raises(psgd.RunFailed, match="cannot be written: No space"):
             simulate(Line(), worker_time="exponential:1", **options)
+    assert not Path("run/summary.json").exists() or files.read_json(Path("run/summary.json"))["status"] == "failed"
     run = simulate(Line(), **options)
     audit(run, jobs=60)
     assert run.metrics.version.tolist() == list(range(0, 61, 5))
@@ -234,8 +344,20 @@ def test_a_folder_of_format_version_1_opens_resumes_and_replays():
     assert psgd.replay(resumed, rtol=1e-9).updates == 100
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_torch_run_of_each_format_version_replays_and_resumes(version):
+    """Its model is compiled, its buffers are of every kind, and its loss ignores some labels."""
+    folder = ROOT / f"tests/data/format-{version}-torch"
+    shutil.copytree(folder, "run")
+    assert psgd.load_run("run").config["format_version"] == version
+    assert psgd.replay("run", stateful_problem(), rtol=1e-4).updates == 6
+    resumed = simulate(stateful_problem(), optimizer=torch.optim.Adam, updates=9, out="run", resume=True)
+    assert resumed.config["format_version"] == version
+    assert psgd.replay(resumed, stateful_problem(), rtol=1e-4).updates == 9
+
+
 def test_a_folder_from_a_newer_release_is_refused():
     config = simulate(Line(), out="run").folder.config
-    config.write_text(config.read_text().replace('"format_version": 1', '"format_version": 99'))
+    config.write_text(config.read_text().replace(f'"format_version": {FORMAT_VERSION}', '"format_version": 99'))
     with pytest.raises(psgd.InputError, match="newer psgd"):
         psgd.load_run("run")

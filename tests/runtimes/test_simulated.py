@@ -169,7 +169,7 @@ class LateFault(Line):
 
 
 def test_a_nan_gradient_is_never_applied_and_the_last_checkpoint_stays():
-    with pytest.raises(psgd.Diverged, match="job 56") as caught:
+    with pytest.raises(psgd.Diverged, match="job 55") as caught:
         simulate(LateFault(lambda: np.nan), updates=100, aggregate=3, eval_every="never", checkpoint_every=5, out="run")
     assert caught.value.run.status == psgd.load_run("run").status == "diverged"
     assert np.isfinite(caught.value.run.weights["x"]).all()
@@ -202,3 +202,9 @@ def test_a_problem_that_breaks_the_protocol_is_told_how(attributes, message):
     vars(problem := Line()).update(attributes)
     with pytest.raises(psgd.InputError, match=message):
         simulate(problem)
+
+
+def test_a_run_whose_loss_rose_says_so(capsys):
+    run = simulate("quadratic", workers=1, lr=2.2, updates=20, quiet=False)
+    assert run.summary["worsened"] and "finished, but the loss rose from" in capsys.readouterr().out
+    assert "worsened" not in simulate("quadratic", updates=20).summary

@@ -39,7 +39,7 @@ def sweep(
 
     Raises `InputError` before any cell runs. A cell that diverges or fails is recorded, and the rest go on.
     """
-    if launched_size() > 1:
+    if launched_size() != 1:
         raise InputError("a sweep starts each cell's ranks itself; run it without mpiexec or srun")
     processes = read.checked("--processes", read.whole(1), len(allowed_cores()) if processes is None else processes)
     folder = SweepFolder(read.checked("--out", read.path, out))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from psgd.pytorch import fast_linear
 from psgd.pytorch.backward import backpropagate
+from psgd.pytorch.faster_kernels import FasterKernels
 from psgd.pytorch.stacks.recording import Call
 
 _aten = torch.ops.aten
@@ -45,7 +46,9 @@ def _dropout(call: Call) -> Step:
     masks: list[Tensor] = []
 
     def forward(x: Tensor) -> Tensor:
-        masks[:] = [call.on(torch.ones_like(x))]
+        ones = torch.ones_like(x)
+        with FasterKernels(torch.get_num_threads()):
+            masks[:] = [call.on(ones)]
         return x * masks[0]
 
     return Step(forward, lambda slope, x, y: slope * masks.pop())

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Client, Connection
-from multiprocessing.reduction import recv_handle
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 from psgd.core.coordinator import INTERRUPTED
@@ -73,8 +73,11 @@ class Relay(Watcher):
 def main(address: str) -> None:
     try:
         parent = Client(address)
-        parent.send((launched_rank(), os.getpid()))
-        sys.path[:], sys.argv[:], name, settled = parent.recv()
+        link_to_mpiexec = os.environ.get("PMI_FD")
+        parent.send((launched_rank(), os.getpid(), bool(link_to_mpiexec)))
+        if link_to_mpiexec:
+            send_handle(parent, int(link_to_mpiexec), os.getppid())
+        sys.path[:], sys.argv[:], name, settled, probe = parent.recv()
         content = recv_handle(parent)
         for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
             os.dup2(handle := recv_handle(parent), stream.fileno())
@@ -90,9 +93,9 @@ def main(address: str) -> None:
     relay = Relay(parent)
     gc.disable()  # imports make a million objects that all stay, and each full collection walks them
     try:
-        from psgd.runtimes.mpi.session import Session
+        from psgd.runtimes.mpi.session import Caller, Session
 
-        session = Session(relay)
+        session = Session(relay, Caller(probe))
         _, problem, given = parcel.unpack(content)
     except Exception as error:
         relay.ended(failure(error, launched_rank()))

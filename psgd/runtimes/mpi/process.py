@@ -15,6 +15,10 @@ from psgd.runtimes.launch_environment import launched_size
 from psgd.runtimes.outcome import failure
 
 try:
+    import mpi4py
+
+    # One thread makes all calls. For the default, which is any thread, Open MPI may pass over the fastest network.
+    mpi4py.rc.thread_level = "funneled"
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise InputError(
@@ -39,7 +43,7 @@ class Process:
         self._guarded = False
 
     def join(self) -> None:
-        if self.size != launched_size():
+        if launched_size() not in (self.size, None):
             library = MPI.Get_library_version().strip("\0").splitlines()[0].partition(",")[0]
             raise InputError(
                 f"the launcher started {launched_size()} tasks, but this MPI world has {self.size}: mpi4py loaded "
@@ -83,16 +87,17 @@ class Process:
         os._exit(status)  # MPICH's Abort may return
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Any:
-        self.exit_status = 1
+        self.exit_status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if getattr(error, "on_every_rank", False):
             if self.rank == 0:  # its message has the traceback that matters, from the rank that failed
                 self._print_uncaught(kind, error.with_traceback(None), None)
+            sys.exit(self.exit_status)
         elif isinstance(error, MPI.Exception) and 0 in self.killed():
             self.abort(1)  # the server's death is the cause, and the launcher reports that
         elif not MPI.Is_finalized():
             text = failure(error, self.rank).reason if not isinstance(error, PsgdError | Interrupted) else error
             say(f"psgd: {text or 'interrupted'}", sys.stderr)
-            self.abort(1)
+            self.abort(self.exit_status)
 
     def _leave(self) -> None:
         """Tell the others, wait for all that still answer, and then end those that do not."""

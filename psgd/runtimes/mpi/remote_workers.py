@@ -56,8 +56,8 @@ class RemoteWorkers:
         """The snapshot is the read of the worker that the last update freed, so it needs no memory of its own."""
         worker = self._coordinator.scheduler.borrow_worker()
         self.busy[worker] = Evaluation(version, self.now())
-        self._link.reads[worker].raw[:] = self._x.raw
-        self._link.send(worker, EVALUATE)
+        self._link.reads[worker].raw[:] = self._server.evaluated_iterate().raw
+        self._link.send(worker, EVALUATE, version)
 
     def snapshot(self, version: int) -> Vector:
         assert self._snapshots is not None

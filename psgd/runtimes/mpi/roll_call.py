@@ -12,6 +12,7 @@ from psgd.runtimes import parcel, provenance
 from psgd.runtimes.anonymous_file import Handle
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.plan import Plan
+from psgd.runtimes.probing import Probe, advice_on_hashes, computes_otherwise
 from psgd.runtimes.threads import allowed_cores, explicit_threads, fair_shares
 
 
@@ -75,7 +76,20 @@ def check_against_rank_0(config: Mapping[str, Any], plan: Plan) -> None:
     if changed := differences(config["data"], plan.objective.fingerprint()):
         raise InputError(
             f"the ranks' data differ, in {', '.join(changed)}; every rank must build the same data, "
-            "so seed whatever draws or splits it, such as random_split"
+            f"so seed whatever draws or splits it, such as random_split{advice_on_hashes()}"
+        )
+    if changed := differences(config["structure"], plan.objective.structure()):
+        raise InputError(f"the ranks' models differ, in how they train {changed[0]}")
+
+
+def check_probe(plan: Plan, expected: Probe | None, is_callers: bool) -> None:
+    if difference := computes_otherwise(plan, expected):
+        other = "the process that called psgd.train" if is_callers else "rank 0"
+        causes = "a library's global setting, a patch or a global hook" if is_callers else "code that differs by rank"
+        raise InputError(
+            f"a worker computes another function than {other}: {difference}. The cause may be {causes}"
+            + ", which ranks get only if the script is started with mpiexec" * is_callers
+            + advice_on_hashes()
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from psgd.config import PROBLEM_OPTIONS, check
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED
@@ -16,12 +16,19 @@ from psgd.runtimes.mpi.server_loop import serve
 from psgd.runtimes.mpi.world import Ended, World
 from psgd.runtimes.outcome import Outcome, weights_to_keep
 from psgd.runtimes.plan import Plan, make_plan
+from psgd.runtimes.probing import Probe, take_probe
 from psgd.runtimes.recorder import describe
 from psgd.runtimes.simulated import simulate
 from psgd.runtimes.threads import Threads
 from psgd.runtimes.watcher import Watcher
 
 Value = TypeVar("Value")
+
+
+class Caller(NamedTuple):
+    """The user's own process, where that has started the ranks and is none of them."""
+
+    probe: Probe | None
 
 
 class Session:
@@ -31,9 +38,9 @@ class Session:
     _coordinator: Any  # on rank 0
     _worker: Any  # on the others
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, caller: Caller | None = None) -> None:
         PROCESS.join()
-        self._watcher = watcher
+        self._watcher, self._caller = watcher, caller
         self.is_main = PROCESS.rank == 0
         self.weights: Weights | None = None  # those that the user's model is to hold
         self._optimizer_state: Any = None
@@ -88,11 +95,15 @@ class Session:
 
         def lead() -> tuple[Any, dict[str, Any]]:
             self.plan = make_plan(problem, name, settled)
+            self._watcher.planned(self.plan)
+            if self._caller and (hooked := getattr(self.plan.stepper, "hooked", None)):
+                hooked.forbid_other_effects()
             return self.plan.options.for_workers(), describe(self.plan)
 
         def follow() -> None:
             if not self.is_main:
                 self.plan = Plan(problem, name, options)
+                self.plan.objective.settings = config["settings"]
                 roll_call.check_against_rank_0(config, self.plan)
 
         problem_options = self._on_main(settle_options)
@@ -104,12 +115,15 @@ class Session:
 
     def _train(self, config: dict[str, Any]) -> Outcome:
         world, plan = self._world, self.plan
+        probe = self._caller.probe if self._caller else self._on_main(lambda: take_probe(plan))
+        config |= {"probe": probe}
         with ExitStack() as cleanup:
             if plan.options.in_process:
                 cleanup.enter_context(self._watcher.catching_signals())
                 return self._on_main(lambda: self._for_all(simulate(plan, config, self._watcher)))
             link = connect(world, self._places, plan, cleanup)
             roll_call.share_weights(world, plan)
+            world.together(lambda: roll_call.check_probe(plan, probe if world.rank else None, bool(self._caller)))
             cleanup.enter_context(self._watcher.catching_signals())
             ranks = world.together(lambda: self._get_ready(link, cleanup))
             if self.is_main:

@@ -35,7 +35,7 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
                     time.sleep(max(0.0, finish - time.monotonic()))
                 link.reply(RESULT, samples, loss)
             elif kind == EVALUATE:
-                _reply_with(world, link, FIGURES, worker.evaluate())
+                _reply_with(world, link, FIGURES, worker.evaluate(number))
             elif kind == STOP:
                 return
         except BaseException as error:

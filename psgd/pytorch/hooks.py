@@ -1,0 +1,69 @@
+"""An optimizer's hooks on the server. They may reach the model, and anything else, by a closure."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import nn
+
+from psgd.core.fingerprint import digest
+from psgd.errors import InputError
+from psgd.pytorch.optimizers import hooks_of
+from psgd.pytorch.tensors import to_array
+
+
+class Hooked:
+    """Such an optimizer steps the model's own parameters, which are views of the iterate meanwhile."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Sequence[nn.Parameter], model: Any) -> None:
+        self.parameters, self._hooks = list(parameters), hooks_of(optimizer)
+        self._trained = {id(part) for part in (optimizer, *parameters, *([model] if model is not None else []))}
+        self._steps = 0
+        self._reach: str | None = None
+
+    @contextmanager
+    def bound_to(self, homes: Sequence[torch.Tensor]) -> Iterator[None]:
+        own = [(parameter.data, parameter.grad) for parameter in self.parameters]
+        try:
+            for parameter, home in zip(self.parameters, homes, strict=True):
+                parameter.grad, parameter.data = None, home
+            yield
+        finally:
+            for parameter, (data, grad) in zip(self.parameters, own, strict=True):
+                parameter.grad = None
+                parameter.data, parameter.grad = data, grad
+
+    def forbid_other_effects(self) -> None:
+        """On a rank that psgd started, whose objects are copies of the user's."""
+        self._reach = self._digest_of_reach()
+
+    def after_step(self) -> None:
+        self._steps += 1
+        if self._steps.bit_count() == 1:
+            self.check()
+
+    def check(self) -> None:
+        if self._reach and self._reach != self._digest_of_reach():
+            self._reach = None  # so that the run can still be saved
+            raise InputError(
+                "a hook of the optimizer changes an object of your script, such as an average or a list, and only the "
+                "server's copy would see that; use callback=, or start the script with mpiexec, whose rank 0 serves"
+            )
+
+    def _digest_of_reach(self) -> str | None:
+        """Of all that the hooks hold or close over, apart from what training itself changes."""
+        trained, pickled = self._trained, io.BytesIO()
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, part: Any) -> str | None:
+                if id(part) in trained:
+                    return "trained"
+                return digest(to_array(part)) if isinstance(part, torch.Tensor) else None
+
+        with suppress(Exception):  # the hooks came in a pickle, but may have opened a file since
+            pickler = Pickler(pickled)
+            pickler.dump(self._hooks)
+        return digest(pickled.getvalue())
