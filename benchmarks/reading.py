@@ -12,7 +12,7 @@ from pathlib import Path
 
 from psgd.errors import InputError
 from psgd.problems.data.files import opened_text
-from psgd.problems.data.tables import read_tables
+from psgd.problems.linear_data import read_tables
 
 COPIES = 10
 REPEATS = 5

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from psgd.errors import InputError, unknown
-from psgd.problems.data.cells import to_name
 from psgd.problems.data.csv_rows import Sheet
 from psgd.problems.data.files import line_error
+from psgd.problems.data.table import to_name
 
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 _INDEX_NAME = re.compile(r"|unnamed: \d+(\.\d+)?|index|id")

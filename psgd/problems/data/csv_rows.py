@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from psgd.errors import InputError
-from psgd.problems.data.cells import is_missing, to_number
 from psgd.problems.data.files import line_error
+from psgd.problems.data.table import is_missing, to_number
 
 _DELIMITERS = "\t;|, "  # of two that fit equally well the first wins, so 1,5;2,5 has decimal commas
 _SAMPLE_LINES = 50

@@ -11,12 +11,11 @@ import numpy as np
 
 from psgd.console import say
 from psgd.errors import InputError
-from psgd.problems.data.cells import is_missing, shown, to_label, to_number
 from psgd.problems.data.csv_columns import Columns, choose_columns, match_columns
 from psgd.problems.data.csv_rows import Row, Sheet, find_sheet
 from psgd.problems.data.decimal_marks import DecimalMarks
 from psgd.problems.data.files import line_error, opened_text
-from psgd.problems.data.table import Label, Table
+from psgd.problems.data.table import Label, Table, is_missing, shown, to_label, to_number
 
 _CELLS_AT_ONCE = 50_000
 _ROWS_THAT_SHOW_AN_INDEX = 5

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from psgd.problems.data.cells import shown
 from psgd.problems.data.files import line_error
+from psgd.problems.data.table import shown
 
 _NAMES = {".": "point", ",": "comma"}
 _THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2}[.,]\d{3}\s*")

@@ -5,8 +5,7 @@ from collections import Counter
 import numpy as np
 
 from psgd.errors import InputError
-from psgd.problems.data.cells import is_missing, shown
-from psgd.problems.data.table import Table
+from psgd.problems.data.table import Table, is_missing, shown
 
 
 def real_labels(table: Table) -> np.ndarray:

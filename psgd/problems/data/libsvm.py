@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from psgd.errors import InputError
-from psgd.problems.data.cells import shown, to_label
 from psgd.problems.data.files import line_error, opened_text
-from psgd.problems.data.table import Label, Table
+from psgd.problems.data.table import Label, Table, shown, to_label
 
 MAX_INDEX = 2**26
 _LINES_AT_ONCE = 2048

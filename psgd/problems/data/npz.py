@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from psgd.errors import InputError
-from psgd.problems.data.cells import to_label
 from psgd.problems.data.files import opened
-from psgd.problems.data.table import Label, Table
+from psgd.problems.data.table import Label, Table, to_label
 
 _FEATURE_NAMES = ("X", "features", "data", "A", "arr_0")
 _LABEL_NAMES = ("y", "label", "labels", "target", "b", "arr_1")
