@@ -5,7 +5,7 @@
 # The first slot is the server's, and the others are the workers'.
 #
 #   --workers N    use only the first N + 1 slots
-#   --restarts n   resume up to n times if a rank is killed; this host must see the run folder
+#   --restarts n   resume up to n times if a rank is killed (default: 3); this host must see the run folder
 #   PSGD_MPIEXEC   the launcher, with options of its own (default: mpiexec)
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=options.sh
@@ -32,9 +32,12 @@ done <"$hostfile"
 ((slots >= 2)) || refuse "$hostfile needs at least 2 slots, for the server and a worker, but has $slots"
 
 workers=$(whole_option --workers $((slots - 1)) 1 "$@")
-restarts=$(whole_option --restarts 0 0 "$@")
+restarts=$(whole_option --restarts 3 0 "$@")
 out=$(run_folder "$@")
 ((workers < slots)) || refuse "$workers workers and the server need $((workers + 1)) slots, but $hostfile has $slots"
+
+# Otherwise each rank would hash strings in its own way, and go through a set in its own order.
+export PYTHONHASHSEED=${PYTHONHASHSEED:-0}
 
 # By its full path, since a remote shell has not activated this environment.
 psgd=$(command -v psgd) || refuse "there is no psgd on PATH; activate its environment"
@@ -43,7 +46,7 @@ command -v "${mpiexec[0]}" >/dev/null || refuse "there is no ${mpiexec[0]}; load
 if [[ $("${mpiexec[0]}" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
     # It would tie each rank to one core, and keep the environment to this host.
     [[ ${mpiexec[*]} == *-bind-to* ]] || mpiexec+=(--bind-to none)
-    for name in OMP_NUM_THREADS PYTHONPATH LD_LIBRARY_PATH; do
+    for name in OMP_NUM_THREADS PYTHONHASHSEED PYTHONPATH LD_LIBRARY_PATH; do
         [[ -z ${!name-} ]] || mpiexec+=(-x "$name")
     done
     mpiexec+=(--host "$hosts")
@@ -51,16 +54,15 @@ else
     mpiexec+=(-hosts "$hosts")
 fi
 
-summary=$out/summary.json
-summary_stamp() { date -r "$summary" +%s.%N 2>/dev/null || true; }
+summary_stamp() { date -r "$out/summary.json" +%s.%N 2>/dev/null || true; }
 
 # mpiexec's status does not tell a kill from an error, so ask the run: psgd records every end that it sees coming.
 # A summary from before this attempt says nothing, and Open MPI interrupts the ranks that outlive a killed one.
 was_killed() {
-    [[ $(summary_stamp) != "$stamp_before" ]] && grep -Eq '^  "status": "(running|interrupted)"' "$summary"
+    [[ $(summary_stamp) != "$stamp_before" ]] && is_unfinished "$out"
 }
 
-job='' stopping=''
+job='' stopping='' status=0
 trap 'stopping=yes; [[ -z $job ]] || kill -TERM "$job" 2>/dev/null || true' INT TERM
 while [[ -z $stopping ]]; do
     stamp_before=$(summary_stamp)
@@ -68,11 +70,16 @@ while [[ -z $stopping ]]; do
     job=$!
     wait_for "$job"
     job=''
-    [[ -z $stopping ]] || break
-    was_killed || exit "$status"
+    if [[ $stopping ]] || ! was_killed; then break; fi
     ((status != 0)) || status=1 # Open MPI can report success after losing a host
-    ((restarts-- > 0)) || exit "$status"
-    echo "${0##*/}: the job was killed (status $status); resuming from the last checkpoint" >&2
+    killed="${0##*/}: a rank was killed, or crashed (status $status)"
+    if ((restarts-- == 0)); then
+        echo "$killed, and no restart is left" >&2
+        break
+    fi
+    echo "$killed; resuming from the last checkpoint" >&2
     set -- "$@" --resume
 done
-exit 130
+[[ -z $stopping ]] || status=130
+advise_if_unfinished "$out" "$status"
+exit "$status"

@@ -53,6 +53,19 @@ run_folder() {
     printf '%s\n' "${out:-runs/$run_name}"
 }
 
+# is_unfinished FOLDER: whether its run is there, and was killed or interrupted before its end.
+is_unfinished() {
+    grep -Eqs '^  "status": "(running|interrupted)"' "$1/summary.json"
+}
+
+# advise_if_unfinished FOLDER STATUS: say how to go on. After bad input the summary is that of an earlier command.
+advise_if_unfinished() {
+    if (($2 != 2)) && is_unfinished "$1"; then
+        echo "${0##*/}: the run was cut short; to go on from the last checkpoint," \
+            "repeat the command with --out $(printf %q "$1") --resume" >&2
+    fi
+}
+
 # Print the comment that opens the script, if help was asked for.
 help_if_asked() {
     local word

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# usage: sbatch [--nodes=… --ntasks=… --time=…] launch/slurm.sbatch PROBLEM [options of psgd train]
+# usage: sbatch --ntasks=N [--time=…] launch/slurm.sbatch PROBLEM [options of psgd train]
 #
-# One task is the server, and the others are workers. Shortly before the time limit, or when it is preempted,
-# the run saves itself and the job goes back into the queue, to resume from there.
+# Size the job in any of Slurm's ways, such as --nodes with --ntasks-per-node. One task is the server, and the others
+# are workers. Shortly before the time limit, or when it is preempted, the run saves itself and the job goes back
+# into the queue, to resume from there.
 #
 #   PSGD_MPIEXEC    the launcher, with options of its own (default: mpiexec)
 #   PSGD_REQUEUES   how often the job may requeue itself (default: 50)
 #
 # Slurm runs a copy of this file from its spool folder, so it sources nothing.
+# No size is set here, since an --ntasks in this file would override the user's --ntasks-per-node.
 #SBATCH --job-name=psgd
-#SBATCH --ntasks=5
 #SBATCH --time=01:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
@@ -21,15 +22,34 @@ refuse() {
     exit 2
 }
 [[ ${SLURM_JOB_ID-} ]] || refuse "submit this script with sbatch"
-((${SLURM_NTASKS:-0} >= 2)) || refuse "--ntasks must be at least 2, for the server and a worker"
-[[ " $* " != *" --resume "* || " $* " =~ " --out"[\ =] ]] || refuse "--resume needs --out, the folder of the run"
+
+# Slurm may set SLURM_NTASKS only for --ntasks, but it always lists each node's tasks, as in 4(x2),3.
+tasks=0
+IFS=, read -ra groups <<<"${SLURM_NTASKS:-${SLURM_TASKS_PER_NODE:-0}}"
+for group in "${groups[@]}"; do
+    [[ $group =~ ^([0-9]+)(\(x([0-9]+)\))?$ ]] || refuse "cannot read Slurm's number of tasks, '$group'; give --ntasks"
+    tasks=$((tasks + BASH_REMATCH[1] * ${BASH_REMATCH[3]:-1}))
+done
+((tasks >= 2)) || refuse "the job needs at least 2 tasks, for the server and a worker, but has $tasks; \
+give sbatch --ntasks=5, or --nodes and --ntasks-per-node"
+
+out='' previous=''
+for word; do
+    if [[ $previous == --out ]]; then out=$word; elif [[ $word == --out=* ]]; then out=${word#*=}; fi
+    previous=$word
+done
+[[ $out || " $* " != *" --resume "* ]] || refuse "--resume needs --out, the folder of the run"
 psgd=$(command -v psgd) || refuse "there is no psgd on PATH; activate its environment before sbatch"
 read -ra mpiexec <<<"${PSGD_MPIEXEC:-mpiexec}"
 requeues=${SLURM_RESTART_COUNT:-0}
 
-# A requeued job keeps its number. An --out of the user's comes later, and wins.
-train=("$psgd" train --out "runs/slurm-$SLURM_JOB_ID" "$@")
+out=${out:-runs/slurm-$SLURM_JOB_ID} # a requeued job keeps its number
+[[ $out != \~/* ]] || out=$HOME/${out#*/}
+train=("$psgd" train --out "$out" "$@")
 ((requeues == 0)) || train+=(--resume)
+
+# Otherwise each rank would hash strings in its own way, and go through a set in its own order.
+export PYTHONHASHSEED=${PYTHONHASHSEED:-0}
 
 # Open MPI would tie each rank to one core. Other libraries ignore these.
 export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy:-none}
@@ -45,7 +65,7 @@ save() {
 
 # shellcheck disable=SC2016
 "${mpiexec[@]}" -n 1 bash -c '[[ -d $0 ]] && echo $$ >"$0/$HOSTNAME"; exec "$@"' "$notes" "${train[@]}" \
-    : -n $((SLURM_NTASKS - 1)) "${train[@]}" &
+    : -n $((tasks - 1)) "${train[@]}" &
 job=$!
 out_of_time=''
 trap 'out_of_time=yes; save' USR1
@@ -59,8 +79,14 @@ if [[ $out_of_time || $(scontrol show job "$SLURM_JOB_ID") =~ PreemptTime=[0-9] 
     if ((requeues < ${PSGD_REQUEUES:-50})); then
         echo "slurm.sbatch: requeueing job $SLURM_JOB_ID" >&2
         scontrol requeue "$SLURM_JOB_ID"
-    else
-        echo "slurm.sbatch: giving up after $requeues requeues; submit again with --out and --resume" >&2
+        exit "$status"
     fi
+    echo "slurm.sbatch: giving up after $requeues requeues" >&2
+fi
+# psgd records every end that it sees coming. After bad input the summary is that of an earlier job.
+if ((status != 2)) && grep -Eqs '^  "status": "(running|interrupted)"' "$out/summary.json"; then
+    ((status != 0)) || status=1 # Open MPI can report success after losing a node
+    echo "slurm.sbatch: a rank was killed or stopped (status $status); to go on from the last checkpoint," \
+        "submit again with --out $(printf %q "$out") --resume" >&2
 fi
 exit "$status"
