@@ -31,8 +31,9 @@ COPY --from=build /psgd/venv /psgd/venv
 COPY --from=build /psgd-only /psgd/venv
 COPY docker/node.py /psgd/node.py
 # The containers run as the caller's user, who has no entry in /etc/passwd; torch then needs USER.
-ENV PATH=/psgd/venv/bin:$PATH HOME=/psgd/tmp TMPDIR=/psgd/tmp USER=psgd
-RUN chmod a+r /psgd/node.py && mkdir -m 1777 /psgd/tmp /psgd/meeting
+ENV PATH=/psgd/venv/bin:$PATH HOME=/psgd/tmp TMPDIR=/psgd/tmp USER=psgd PYTHONHASHSEED=0
+# Without the sticky bit, a server can replace the socket that another user's server left in the meeting's volume.
+RUN chmod a+r /psgd/node.py && mkdir -m 1777 /psgd/tmp && mkdir -m 777 /psgd/meeting
 USER 65534:65534
 WORKDIR /psgd/tmp
 CMD ["psgd", "--help"]

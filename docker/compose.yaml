@@ -1,4 +1,10 @@
-# A server and PSGD_WORKERS workers, as one MPI job. train.sh starts them, and adds the mounts that a run needs.
+# A server and its workers, as one MPI job. Each `up` trains once, into a new folder under runs/ beside this file.
+#
+#   PSGD_ARGS="digits --epochs 5" docker compose up --scale worker=6
+#
+# train.sh uses this file too, and adds the mounts that its arguments need. docs/clusters.md lists the variables.
+
+name: psgd
 
 x-node: &node
   image: ${PSGD_IMAGE:-psgd}
@@ -10,22 +16,46 @@ x-node: &node
   tmpfs: ["/psgd/tmp:exec,mode=1777"]
   shm_size: 1gb # for MPI and for data loaders; Docker's default is 64 MB
   networks: [mpi]
-  volumes: ["meeting:/psgd/meeting"]
+  working_dir: /psgd
   environment:
-    PSGD_WORKERS: ${PSGD_WORKERS:-4}
     OMP_NUM_THREADS: # the caller's, if any
+    PYTHONHASHSEED: ${PYTHONHASHSEED:-0}
+
+x-inputs: &inputs
+  type: bind
+  source: ${PSGD_INPUTS:-/dev/null} # a mount cannot be left out
+  target: ${PSGD_INPUTS:-/psgd/no-inputs}
+  read_only: true
+  bind: {create_host_path: false}
 
 services:
   server:
     <<: *node
+    build:
+      context: ..
+      dockerfile: docker/Dockerfile
+      args:
+        BASE: ${PSGD_BASE:-python:3.11-slim-bookworm}
+        WHEELS: ${PSGD_WHEELS:-docker/wheels}
+    # Compose cannot tell who called it. So node.py first becomes the owner of runs/, which clears these
+    # capabilities. Docker's init needs KILL to pass a signal on to that user.
+    user: ${PSGD_USER:-0:0}
+    cap_add: [SETUID, SETGID, KILL]
     entrypoint: [python, /psgd/node.py, server]
-    command: [digits]
-    depends_on: [worker]
+    command: ${PSGD_ARGS:-digits}
+    volumes:
+      - meeting:/psgd/meeting
+      - *inputs
+      - {type: bind, source: "${PSGD_RUNS:-./runs}", target: /psgd/runs, bind: {create_host_path: false}}
+    depends_on: [worker] # it counts the workers that are running when it starts
     stop_grace_period: 60s # to save the weights
 
   worker:
     <<: *node
     entrypoint: [python, /psgd/node.py, worker]
+    volumes:
+      - meeting:/psgd/meeting
+      - *inputs
     deploy:
       replicas: ${PSGD_WORKERS:-4}
 

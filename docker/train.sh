@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # usage: docker/train.sh PROBLEM [options of psgd train]
 #
-# Train in a server container and --workers (default: 4) worker containers, and remove them afterwards.
-# They can read the current folder and the paths that the arguments name. Only the run folder is writable.
+# Train in a server container and --workers worker containers, and remove them afterwards.
+# The default is 4 workers, or on --resume as many as the run had.
+# The containers can read the current folder and the paths that the arguments name. Only the run folder is writable.
 #
 #   PSGD_IMAGE    an image to use as it is (default: build this checkout)
 #   PSGD_BASE     the base image of that build
@@ -18,17 +19,34 @@ help_if_asked "$@"
 [[ $# -gt 0 && $1 != -* ]] || refuse "give the problem first; see --help"
 expand_home "$@"
 set -- "${arguments[@]}"
-PSGD_WORKERS=$(whole_option --workers 4 1 "$@")
+out=$(run_folder "$@")
+set -- "$1" --out "$out" "${@:2}"
+
+# saved NAME: print an option of the run that is resumed, without JSON's quotes and escapes.
+saved() {
+    local value
+    value=$(sed -n -e '/^  "options": {/,/^  }/!d' -e 's/,$//' -e "s/^    \"$1\": //p" "$out/config.json")
+    if [[ $value == \"* ]]; then value=${value:1:${#value}-2}; elif [[ $value == null ]]; then value=''; fi
+    LC_ALL=C.UTF-8 printf %b "${value//\\\"/\"}"
+}
+
+# psgd takes these from the run by itself, but they decide which containers and mounts there are.
+remembered=()
+if [[ " $* " == *" --resume "* && -r $out/config.json ]]; then
+    for name in workers data test_data rule worker_time; do
+        value=$(saved "$name")
+        [[ -z $value ]] || remembered+=("--${name//_/-}" "$value")
+    done
+    [[ $(saved simulate) != true ]] || remembered+=(--workers 1) # its workers need no containers
+fi
+PSGD_WORKERS=$(whole_option --workers 4 1 ${remembered[@]+"${remembered[@]}"} "$@")
 restarts=$(whole_option --restarts 0 0 "$@")
 ((restarts == 0)) || refuse "containers are not restarted; repeat the command with --out and --resume"
 cd -P .
 [[ $PWD != / ]] || refuse "run this from a folder other than /, which cannot be mounted"
 docker compose version >/dev/null 2>&1 || refuse "this needs Docker, with its compose plugin"
 
-out=$(run_folder "$@")
-set -- "$1" --out "$out" "${@:2}"
-
-# The containers run as the caller. For root they run as nobody, who is lent the run folder.
+# The containers run as the caller. For root they run as nobody.
 owner=$(id -u):$(id -g)
 [[ $owner != 0:* ]] || owner=${SUDO_UID:-0}:${SUDO_GID:-0}
 PSGD_USER=$owner
@@ -80,6 +98,9 @@ mounts() {
         done
     done
     bind "$out" false
+    echo "    environment: {PSGD_WRAPPED: 'yes'}"
+    # A folder that was there already is never lent: the server becomes its owner, as under plain compose.
+    [[ $(id -u) != 0 || $made ]] || echo "    user: '0:0'"
 }
 
 compose() {
@@ -91,7 +112,7 @@ clean_up() {
     trap '' INT TERM HUP
     [[ -z $started ]] || compose down --volumes --remove-orphans --timeout 1 || true
     rm -f "$override"
-    [[ -z $lent ]] || chown -hR "$owner" "$lent"
+    [[ -z $lent ]] || find "$out" -user "${PSGD_USER%:*}" -exec chown -h "$owner" {} +
     # A refused run leaves no empty folder.
     while [[ $made && $out == "$made"* ]] && rmdir "$out" 2>/dev/null; do out=${out%/*}; done
 }
@@ -103,6 +124,10 @@ if [[ -z ${PSGD_IMAGE-} ]]; then
     # By its id, since another checkout may take the name meanwhile.
     PSGD_IMAGE=$(docker build --quiet --tag psgd --file "$checkout/docker/Dockerfile" \
         ${PSGD_BASE:+--build-arg "BASE=$PSGD_BASE"} ${PSGD_WHEELS:+--build-arg "WHEELS=$PSGD_WHEELS"} "$checkout") || exit 1
+else
+    # Compose would build this checkout under a name that it cannot find.
+    docker image inspect "$PSGD_IMAGE" >/dev/null 2>&1 || docker pull --quiet "$PSGD_IMAGE" >&2 ||
+        refuse "there is no image $PSGD_IMAGE, which PSGD_IMAGE names"
 fi
 export PSGD_IMAGE
 
@@ -111,13 +136,21 @@ path=$(absolute "$out")
 while [[ ! -e $path ]]; do made=$path path=$(dirname "$path"); done
 mkdir -p -- "$out" 2>/dev/null || refuse "--out $out cannot be made"
 out=$(absolute "$out")
-if [[ $(id -u) == 0 && (-f $out/ledger.csv || -z $(ls -A "$out")) ]]; then
-    lent=${made:-$out}/
-    [[ $made ]] || owner=$(stat -Lc %u:%g "$out" 2>/dev/null || stat -Lf %u:%g "$out") # GNU, then BSD
-    chown -hR "$PSGD_USER" "$lent"
+[[ $out/ == "$made"/* ]] || made='' # as in new/../old
+if [[ $(id -u) == 0 && $made ]]; then
+    path=$out
+    while [[ $path == "$made"* ]]; do
+        chown -h "$owner" "$path"
+        path=${path%/*}
+    done
+    if [[ $PSGD_USER != "$owner" ]]; then
+        lent=yes
+        chown -h "$PSGD_USER" "$out"
+    fi
 fi
+export PSGD_RUNS=$out PSGD_INPUTS=''
 override=$(mktemp)
-mounts "$@" >"$override"
+mounts "$1" ${remembered[@]+"${remembered[@]}"} "${@:2}" >"$override"
 
 # In the background, so that a signal is heard at once.
 started=yes
@@ -139,4 +172,6 @@ interrupt() {
 trap interrupt INT TERM HUP
 wait_for "$job"
 [[ -z $stopping || $status == 0 ]] || status=130
+((status != 137)) || echo "${0##*/}: the server's container was killed, by hand or for want of memory" >&2
+advise_if_unfinished "$out" "$status"
 exit "$status"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,13 +13,14 @@ from pathlib import Path
 
 import pytest
 
+import psgd
 from psgd.runtimes.launch_environment import for_own_ranks
 
 CHECKOUT = Path(__file__).parents[1]
 MPIEXEC, SLURM, DOCKER = "launch/mpiexec.sh", "launch/slurm.sbatch", "docker/train.sh"
 TIMEOUT = 60
 
-# At its 30th gradient a worker does what the file `fault` says, once.
+# At its 30th gradient a worker does what the file `fault` says, once unless it says always.
 PROBLEM = """
 import os, pathlib, signal, time
 import numpy as np
@@ -35,8 +37,9 @@ class Faulty:
         out[:] = x
         if self.calls == 30 and (note := pathlib.Path("fault")).exists():
             fault = note.read_text()
-            note.unlink()
-            if fault == "kill":
+            if fault != "kill always":
+                note.unlink()
+            if fault.startswith("kill"):
                 os.kill(os.getpid(), signal.SIGKILL)
             elif fault == "raise":
                 raise ValueError("a fault of the problem")
@@ -75,7 +78,8 @@ class Site:
         for name in ("scontrol", "docker"):
             (self.bin / name).write_text(STAND_IN.format(python=sys.executable))
             (self.bin / name).chmod(0o755)
-        self.environment = {k: v for k, v in for_own_ranks().items() if not k.startswith(("PSGD_", "SLURM_", "SUDO_"))}
+        callers = ("PSGD_", "SLURM_", "SUDO_", "PYTHONHASHSEED")
+        self.environment = {k: v for k, v in for_own_ranks().items() if not k.startswith(callers)}
         self.environment["PATH"] = os.pathsep.join([str(self.bin), sysconfig.get_path("scripts"), os.environ["PATH"]])
 
     def run(self, script, *arguments, fault=None, send=None, **variables):
@@ -103,6 +107,15 @@ class Site:
         # With no node list, mpiexec does not take this for an allocation.
         return self.run(SLURM, FAULTY, *arguments, SLURM_JOB_ID="7", SLURM_NTASKS="2", **settings)
 
+    def stand_in(self, name: str, script: str) -> None:
+        (self.bin / name).write_text(f"#!/bin/sh\n{script}\n")
+        (self.bin / name).chmod(0o755)
+
+    def as_root(self) -> None:
+        """Whoever runs the tests, the script takes them for root, and its chown only logs."""
+        self.stand_in("id", "echo 0")
+        shutil.copy(self.bin / "docker", self.bin / "chown")
+
     def read(self, path):
         return json.loads((self.folder / path).read_text())
 
@@ -120,7 +133,7 @@ def site(tmp_path):
 
 def test_mpiexec_takes_every_slot_and_restarts_a_killed_job(site):
     (site.folder / "hosts").write_text("# either library's syntax\n\nlocalhost slots=2  # and a comment")
-    arguments = ["hosts", FAULTY, "--restarts=1", "--out=~/a 'run'"]
+    arguments = ["hosts", FAULTY, "--out=~/a 'run'"]
     status, output = site.run(MPIEXEC, *arguments, fault="kill", HOME=str(site.folder))
     assert (status, output.count("resuming from the last checkpoint")) == (0, 1), output
     config = site.read("a 'run'/config.json")
@@ -129,12 +142,21 @@ def test_mpiexec_takes_every_slot_and_restarts_a_killed_job(site):
     assert site.read("a 'run'/summary.json")["updates"] == 100
 
 
-def test_mpiexec_does_not_restart_unasked_nor_for_a_summary_left_by_an_earlier_kill(site):
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", fault="kill")
+def test_mpiexec_gives_up_after_three_restarts_and_says_how_to_go_on(site: Site) -> None:
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a run", "--updates=1000", fault="kill always")
+    assert (status not in (0, 2), output.count("resuming from the last checkpoint")) == (True, 3), output
+    assert output.endswith("repeat the command with --out a\\ run --resume\n")
+
+
+def test_mpiexec_does_not_restart_when_told_not_to_nor_for_a_summary_left_by_an_earlier_kill(site):
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", "--restarts", "0", fault="kill")
     assert status not in (0, 2)
     assert "resuming from" not in output
+    assert "a rank was killed" in output
+    assert "--out run --resume" in output
     status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", "--restarts", "2", "--no-such-option")
     assert (status, output.count("unknown option")) == (2, 1), output
+    assert "cut short" not in output
 
 
 @pytest.mark.parametrize(("fault", "ending"), [("raise", "failed"), ("diverge", "diverged")])
@@ -142,6 +164,7 @@ def test_mpiexec_does_not_restart_a_run_that_ended_badly(site, fault, ending):
     status, output = site.run(MPIEXEC, "hosts", FAULTY, "--restarts", "2", fault=fault)
     (summary,) = site.folder.glob("runs/*/summary.json")
     assert (status, site.read(summary)["status"]) == (1, ending), output
+    assert "cut short" not in output
 
 
 def test_mpiexec_stays_stopped_after_a_signal(site):
@@ -165,6 +188,51 @@ def test_mpiexec_refuses(site, hosts, arguments, complaint):
     status, output = site.run(MPIEXEC, "hosts", FAULTY, *arguments)
     assert status == 2
     assert complaint in output
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "0"), ({"PYTHONHASHSEED": "7"}, "7")])
+def test_every_rank_gets_one_hash_seed(site: Site, given: dict[str, str], expected: str) -> None:
+    site.stand_in("psgd", 'echo "seed $PYTHONHASHSEED"')
+    assert site.run(MPIEXEC, "hosts", FAULTY, **given) == (0, f"seed {expected}\n" * 2)
+    assert site.batch(**given)[1].count(f"seed {expected}\n") == 2
+
+
+def test_open_mpi_is_told_to_take_the_hash_seed_to_other_hosts(site: Site) -> None:
+    site.stand_in("mpiexec", 'echo "Open MPI $*"')
+    assert " -x PYTHONHASHSEED " in site.run(MPIEXEC, "hosts", FAULTY)[1]
+
+
+def test_slurm_leaves_the_size_of_the_job_to_the_user() -> None:
+    directives = re.findall(r"^#SBATCH +([-\w]+)", (CHECKOUT / SLURM).read_text(), re.MULTILINE)
+    assert "--job-name" in directives
+    assert not [name for name in directives if name.startswith(("--ntasks", "--nodes", "-n", "-N"))]
+
+
+@pytest.mark.parametrize(
+    ("size", "tasks"),
+    [
+        ({"SLURM_NTASKS": "3", "SLURM_TASKS_PER_NODE": "8"}, 3),
+        ({"SLURM_TASKS_PER_NODE": "6"}, 6),
+        ({"SLURM_TASKS_PER_NODE": "1(x2)"}, 2),
+        ({"SLURM_TASKS_PER_NODE": "4(x10),3,2(x2)"}, 47),
+    ],
+)
+def test_slurm_uses_every_task(site: Site, size: dict[str, str], tasks: int) -> None:
+    status, output = site.run(SLURM, "digits", SLURM_JOB_ID="7", PSGD_MPIEXEC="echo launch", **size)
+    assert (status, re.findall(r" -n (\d+) ", output)) == (0, ["1", str(tasks - 1)])
+
+
+@pytest.mark.parametrize("name", ["SLURM_NTASKS", "SLURM_TASKS_PER_NODE"])
+def test_slurm_refuses_a_single_task(site: Site, name: str) -> None:
+    status, output = site.run(SLURM, "digits", SLURM_JOB_ID="7", **{name: "1"})
+    assert status == 2
+    assert "at least 2 tasks, for the server and a worker, but has 1; give sbatch --ntasks" in output
+
+
+def test_slurm_says_how_to_go_on_after_a_killed_rank(site: Site) -> None:
+    status, output = site.batch("--out=~/run", fault="kill", HOME=str(site.bin))
+    assert status not in (0, 2)
+    assert output.endswith(f"submit again with --out {site.bin}/run --resume\n")
 
 
 def test_slurm_saves_and_requeues_before_the_time_limit_and_then_resumes(site):
@@ -251,6 +319,51 @@ def test_docker_returns_the_status_and_removes_a_cluster_of_its_own(site):
     assert not (site.folder / "runs").exists()
 
 
+def test_docker_resumes_with_the_workers_and_the_data_of_the_run(site: Site) -> None:
+    data = site.folder.parent / 'd\u00e4 "t\\a",.csv'
+    data.write_text("a,label\n" + "1,0\n2,1\n" * 20)
+    run = psgd.train("logistic", data=data, workers=7, updates=5, simulate=True, quiet=True, out=site.folder / "run")
+
+    def resume(*arguments: str) -> str:
+        assert site.run(DOCKER, "logistic", "--out", "run", "--resume", *arguments, PSGD_IMAGE="given")[0] == 0
+        return site.calls("docker", "run")[-1][1]["PSGD_WORKERS"]
+
+    assert resume() == "1"  # simulated workers need no containers
+    run.folder.config.write_text(run.folder.config.read_text().replace('"simulate": true', '"simulate": false'))
+    assert resume() == "7"
+    assert (site.bin / "docker.yaml").read_text().count(f"source: '{data}'") == 2
+    assert resume("--workers", "2", "--data", "hosts") == "2"
+    assert str(data) not in (site.bin / "docker.yaml").read_text()
+
+
+@pytest.mark.parametrize("out", ["old", "new/../old", "empty"])
+def test_docker_gives_away_nothing_that_was_there(site: Site, out: str) -> None:
+    site.as_root()
+    (site.folder / "empty").mkdir()
+    (site.folder / "old").mkdir()
+    (site.folder / "old/ledger.csv").touch()
+    assert site.run(DOCKER, "digits", "--out", out, "--resume", PSGD_IMAGE="given")[0] == 0
+    assert not (site.bin / "chown.log").exists()
+    assert "user: '0:0'" in (site.bin / "docker.yaml").read_text().split("  server:")[1]
+
+
+def test_docker_gives_the_caller_of_sudo_only_the_folders_that_it_made(site: Site) -> None:
+    site.as_root()
+    assert site.run(DOCKER, "digits", "--out", "a/b", PSGD_IMAGE="given", SUDO_UID="12", SUDO_GID="34")[0] == 0
+    given = [arguments for arguments, _ in site.calls("chown", "12:34")]
+    assert given == [["-h", "12:34", str(site.folder / path)] for path in ("a/b", "a")]
+    assert "user:" not in (site.bin / "docker.yaml").read_text()
+
+
+def test_docker_says_how_to_go_on_after_a_killed_server(site: Site) -> None:
+    (site.folder / "run").mkdir()
+    (site.folder / "run/summary.json").write_text(json.dumps({"status": "running"}, indent=2))
+    status, output = site.run(DOCKER, "digits", "--out", "run", PSGD_IMAGE="given", STAND_IN_STATUS="137")
+    assert status == 137
+    assert "the server's container was killed" in output
+    assert "/run --resume\n" in output
+
+
 @pytest.mark.parametrize(
     "arguments", [[], ["--workers", "2"], ["digits", "--workers", "0"], ["digits", "--restarts", "1"]], ids=str
 )
@@ -262,12 +375,22 @@ def test_docker_refuses_before_it_starts_anything(site, arguments):
 
 def test_the_cluster_is_closed_and_unprivileged():
     compose = re.sub(r" *#.*", "", (CHECKOUT / "docker/compose.yaml").read_text())
-    assert not re.search(r"ports:|network_mode:|privileged:|cap_add:|container_name:|docker\.sock", compose)
+    assert not re.search(r"ports:|network_mode:|privileged:|container_name:|docker\.sock", compose)
     node, services = compose.split("\nservices:")
     for line in ("user: ${PSGD_USER:-65534:65534}", "cap_drop: [ALL]", "read_only: true", "networks: [mpi]"):
         assert f"\n  {line}\n" in node
     assert re.search(r"\nnetworks:\s+mpi:\s+internal: true\n", services)
     assert re.findall(r"\n  (\w+):\n    <<: \*node", services) == ["server", "worker"]
+    # Only what the server needs to become the owner of its folder.
+    assert re.findall(r"cap_add: (.*)", compose) == ["[SETUID, SETGID, KILL]"]
+    assert not re.search("cap_add:|user:", services.split("\n  worker:")[1])
     image = (CHECKOUT / "docker/Dockerfile").read_text()
     assert re.findall(r"^USER (.*)", image, re.MULTILINE) == ["65534:65534"]
     assert not re.search(r"EXPOSE|ssh", image)
+
+
+def test_plain_compose_keeps_its_runs_in_a_folder_of_the_checkout_and_fixes_the_hash_seed() -> None:
+    compose = (CHECKOUT / "docker/compose.yaml").read_text()
+    (folder,) = re.findall(r'type: bind, source: "\$\{PSGD_RUNS:-(.*?)\}", target: /psgd/runs,', compose)
+    assert (CHECKOUT / "docker" / folder / ".gitignore").is_file()
+    assert "\n    PYTHONHASHSEED: ${PYTHONHASHSEED:-0}\n" in compose.split("\nservices:")[0]
