@@ -1,70 +1,69 @@
-"""CSV and TSV files, with one sample in each row."""
+"""CSV and TSV files, with one sample in each row. pandas parses them, a block of rows at a time."""
 
 import contextlib
+import io
 import itertools
+import math
 import re
-import sys
 from array import array
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from psgd.console import say
 from psgd.errors import InputError
 from psgd.problems.data.csv_columns import Columns, choose_columns, match_columns
-from psgd.problems.data.csv_rows import Row, Sheet, find_sheet
-from psgd.problems.data.decimal_marks import DecimalMarks
+from psgd.problems.data.csv_rows import ROWS_THAT_SHOW_A_PATTERN, Row, Sheet, find_sheet, split
 from psgd.problems.data.files import line_error, opened_text
 from psgd.problems.data.table import Label, Table, is_missing, shown, to_label, to_number
 
-_CELLS_AT_ONCE = 50_000
-_ROWS_THAT_SHOW_AN_INDEX = 5
+_ROWS_AT_ONCE = 10_000
 _GROUPED = re.compile(r"\d[,.'\s]\d{3}(?!\d)")
+_PERHAPS_THOUSANDS = re.compile(r"\s*[-+−]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
 def read_csv(
     path: Path, target: str | None, has_header: bool | None, training: Columns | None
 ) -> tuple[Table, Columns]:
     """`training` is the training file's columns, if this is a test file."""
-    blocks, lines = [], array("q")
-    labels: list[Label] = []
+    values, lines, columns, mark = array("d"), array("q"), None, None
+    labels: Any = array("d")  # a quarter of a list's size, for as long as they are numbers
     with opened_text(path) as file:
         sheet = find_sheet(path, file, has_header)
-        columns = match_columns(path, sheet, training) if training else choose_columns(path, sheet, target)
-        marks = DecimalMarks(path, sheet.delimiter)
-        converter = _Converter(path, sheet, columns, marks)
-        while rows := list(itertools.islice(sheet.rows, 1 + _CELLS_AT_ONCE // sheet.width)):
-            blocks.append(converter.features(rows))
-            labels.extend(converter.labels(rows))
-            lines.extend(row.line for row in rows)
-    if not blocks:
-        raise InputError(f"{path} holds no rows of numbers")
-    marks.check()
-    advice = f"the labels are in {columns.describe(columns.label)}; --target chooses another"
-    if sheet.header is None and isinstance(labels[0], str) and labels.count(labels[0]) == 1:
+        # Memory asks for fewer rows if they are wide, and pandas' cost for each column of each block asks for more.
+        while rows := list(itertools.islice(sheet.rows, 1 + _ROWS_AT_ONCE // math.isqrt(sheet.width))):
+            mark = mark or _decimal_mark(sheet, rows)
+            block = _Block(sheet, rows, mark or ".")
+            if columns is None:
+                frame = block.frame
+                columns = match_columns(sheet, frame, training) if training else choose_columns(sheet, frame, target)
+                # Row numbers are read too, or a last row of totals would pass for a sample.
+                numbered = [0] if frame[0].dtype.kind == "i" and columns.label and not training else []
+            values.frombytes(block.numbers(numbered + columns.features)[:, len(numbered) :].tobytes())
+            more = block.cells(columns.label)
+            if isinstance(labels, array) and str in map(type, more):
+                labels = labels.tolist()
+            labels.extend(more)
+            lines.extend(line for line, _ in rows)
+    if columns is None:
+        raise InputError(f"{path} holds no rows below its header")
+    advice = f"the labels are in {_describe(sheet, columns.label)}; --target chooses another"
+    if not sheet.names and labels.count(labels[0]) == 1:
         advice += ", and --header yes takes the first row for names"
-    table = Table(path, np.concatenate(blocks), labels, lines, f" ({advice})")
-    if sheet.header is None and training is None:
+    table = Table(path, np.frombuffer(values).reshape(len(lines), -1), labels, lines, f" ({advice})")
+    if not sheet.names and not training:
         _refuse_unnamed_index(table)
-    if _may_lack_labels(sheet, target, training):
-        say(
-            f"psgd: {path}: the rows end with an empty field, so the labels are taken from column {columns.label + 1}; "
-            "if that is a feature, the labels are missing. A header settles it.",
-            sys.stderr,
-        )
     return table, columns
 
 
-def _may_lack_labels(sheet: Sheet, target: str | None, training: Columns | None) -> bool:
-    """`1,2,` is an ordinary way to save two columns, but also three whose last is empty throughout."""
-    width_is_known = len(training.names or ()) <= sheet.width if training else target is not None
-    return sheet.ends_empty and sheet.header is None and not width_is_known
+def _describe(sheet: Sheet, place: int) -> str:
+    return f"column {sheet.names[place]!r}" if sheet.names and sheet.names[place] else f"column {place + 1}"
 
 
 def _refuse_unnamed_index(table: Table) -> None:
     height, width = table.features.shape
     first = table.features[:, 0]
-    if width > 1 and height >= _ROWS_THAT_SHOW_AN_INDEX and first[0] in (0, 1) and (np.diff(first) == 1).all():
+    if width > 1 and height >= ROWS_THAT_SHOW_A_PATTERN and first[0] in (0, 1) and (np.diff(first) == 1).all():
         raise table.error(
             0,
             "the first column counts the rows, so it could be an index or a feature; "
@@ -72,73 +71,95 @@ def _refuse_unnamed_index(table: Table) -> None:
         )
 
 
-class _Converter:
-    """Turns rows of text into numbers."""
+def _decimal_mark(sheet: Sheet, rows: list[Row]) -> str | None:
+    """That of the first number to show it, as 0,125 does and 1,500 does not; or else the delimiter's usual one."""
+    usual = None
+    for line, text in rows:
+        if "." in text or ("," in text and (sheet.delimiter != "," or '"' in text)):
+            for cell in split(sheet.path, line, text, sheet.delimiter):
+                if ("." in cell or "," in cell) and to_number(cell) is not None:
+                    if not _PERHAPS_THOUSANDS.fullmatch(cell):
+                        return "." if "." in cell else ","
+                    usual = "," if sheet.delimiter == ";" else "."
+    return usual
 
-    def __init__(self, path: Path, sheet: Sheet, columns: Columns, marks: DecimalMarks) -> None:
-        self._path, self._sheet, self._columns, self._marks = path, sheet, columns, marks
 
-    def features(self, rows: list[Row]) -> np.ndarray:
-        for row in rows:
-            if len(row.cells) != self._sheet.width:
-                raise self._ragged(row)
-        places = self._columns.features
-        values = self._plain_numbers(rows, places)
-        if values is None:
-            values = np.array([[self._number(row, place) for place in places] for row in rows])
+class _Block:
+    """Some rows as pandas reads them. Only the columns that it leaves as text are looked at cell by cell."""
+
+    def __init__(self, sheet: Sheet, rows: list[Row], mark: str) -> None:
+        self._sheet, self._rows, self._mark = sheet, rows, mark
+        self.frame = self._parse()
+
+    def numbers(self, places: list[int]) -> np.ndarray:
+        frame = self.frame
+        if texts := [place for place, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"]:
+            frame = frame.copy(deep=False)
+        for place in texts:
+            cells = self.cells(place) if place in places else [0.0] * len(frame)
+            frame[place] = [np.nan if isinstance(cell, str) else cell for cell in cells]
+        values = frame.to_numpy(np.float64)[:, places]
+        if not np.isfinite(values).all():
+            row, column = np.argwhere(~np.isfinite(values))[0]
+            raise self._not_a_number(row, places[column])
         return values
 
-    def labels(self, rows: list[Row]) -> list[Label]:
-        place = self._columns.label
-        if (values := self._plain_numbers(rows, [place])) is not None:
-            return values.ravel().tolist()
-        labels = [to_label(row.cells[place]) for row in rows]
-        for row, label in zip(rows, labels, strict=True):
-            if not isinstance(label, str):
-                self._note_mark(row.line, row.cells[place])
-            elif "\n" in row.cells[place].strip():
-                raise line_error(self._path, row.line, "a quote is left open")
-        return labels
+    def cells(self, place: int) -> list[Label]:
+        column = self.frame[place]
+        if column.dtype.kind in "fiub":
+            return column.to_numpy(np.float64).tolist()
+        texts = list(map(str, column.tolist()))
+        meanings = {text: to_label(text) for text in dict.fromkeys(texts)}
+        for text, meaning in meanings.items():
+            if "\n" in text.strip():
+                raise self._error(texts.index(text), "a quote is left open")
+            if not isinstance(meaning, str) and ("." if self._mark == "," else ",") in text:
+                fault = f"{shown(text)} could have a thousands separator, as decimals are marked by {self._mark!r}"
+                raise self._error(texts.index(text), f"{fault}; save all numbers with decimal points and no grouping")
+        return [meanings[text] for text in texts]
 
-    def _plain_numbers(self, rows: list[Row], places: list[int]) -> np.ndarray | None:
-        """The fast path, for cells that are all finite numbers with decimal points."""
-        cells = [row.cells[place] for row in rows for place in places]
-        text = "".join(cells)
-        with contextlib.suppress(ValueError):
-            values = np.array(cells, np.float64)
-            if np.isfinite(values).all() and "_" not in text:  # Python reads 2024_01 as a number
-                if "." in text:
-                    self._marks.note(".", ((row.line, row.cells[place]) for row in rows for place in places))
-                return values.reshape(len(rows), len(places))
-        return None
+    def _parse(self) -> Any:
+        import pandas as pd
 
-    def _number(self, row: Row, place: int) -> float:
-        cell = row.cells[place]
-        number = to_number(cell)
-        if number is not None and not is_missing(number):
-            self._note_mark(row.line, cell)
-            return number
-        column = self._columns.describe(place)
-        if number is not None or is_missing(cell):
-            raise line_error(self._path, row.line, f"{column} is missing or not finite: {shown(cell)}")
-        raise line_error(self._path, row.line, f"{shown(cell)} in {column} is not a number{self._advice(row, cell)}")
+        sheet = self._sheet
+        is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)  # before, the last bit could be wrong
+        with contextlib.suppress(pd.errors.ParserError):
+            frame = pd.read_csv(
+                io.BytesIO("\n".join(text for _, text in self._rows).encode()),
+                sep=r"\s+" if sheet.delimiter == " " else sheet.delimiter,
+                decimal=self._mark,
+                header=None,
+                skipinitialspace=True,
+                na_filter=False,
+                low_memory=False,
+                **({} if is_exact else {"float_precision": "round_trip"}),
+            )
+            # pandas pads a short row with empty text.
+            if frame.shape == (len(self._rows), sheet.width) and not (frame.iloc[:, -1] == "").any():
+                return frame
+        raise self._ragged()
 
-    def _advice(self, row: Row, cell: str) -> str:
+    def _ragged(self) -> InputError:
+        sheet = self._sheet
+        others = f"the header on line {sheet.header_line} has" if sheet.names else "other rows have"
+        for row, (line, text) in enumerate(self._rows):
+            cells = split(sheet.path, line, text, sheet.delimiter)
+            if len(cells) != sheet.width or not cells[-1]:
+                missing = f", so {_describe(sheet, len(cells))} is missing" if len(cells) < sheet.width else ""
+                return self._error(row, f"{others} {sheet.width} values, but this row has {len(cells)}{missing}")
+        return self._error(0, "a quote is left open in this row or below")
+
+    def _not_a_number(self, row: int, place: int) -> InputError:
+        cell, column = str(self.frame.at[row, place]), _describe(self._sheet, place)
+        missing = is_missing(to_label(cell))
+        fault = f"{shown(cell)} in {column} is {'missing or not finite' if missing else 'not a number'}"
         if _GROUPED.search(cell):
-            return "; save numbers without thousands separators"
-        if row.line != self._sheet.first_line or any(map(str.isdigit, cell)):
-            return ""
-        columns = "remove a column of text, or choose it with --target if it holds the labels"
-        return f"; {columns}" if self._sheet.header else f"; give --header yes for a row of names, or {columns}"
+            fault += "; save numbers without thousands separators"
+        elif not missing and all(isinstance(other, str) for other in self.cells(place)):
+            fault += "; remove a column of text, or choose it with --target if it holds the labels"
+        if row == 0 and not self._sheet.names:
+            fault += "; give --header yes if the first row holds names"
+        return self._error(row, fault)
 
-    def _note_mark(self, line: int, cell: str) -> None:
-        self._marks.note("," if "," in cell else ".", [(line, cell)])
-
-    def _ragged(self, row: Row) -> InputError:
-        if len(row.cells) < self._sheet.width <= row.fields:
-            return line_error(self._path, row.line, f"{self._columns.describe(len(row.cells))} is missing")
-        header = self._sheet.header
-        others = f"the header on line {header.line} has" if header else "other rows have"
-        return line_error(
-            self._path, row.line, f"{others} {self._sheet.width} values, but this row has {len(row.cells)}"
-        )
+    def _error(self, row: int, fault: str) -> InputError:
+        return line_error(self._sheet.path, self._rows[row][0], fault)

@@ -1,5 +1,6 @@
 """From a file's labels to the numbers that a problem fits."""
 
+import functools
 from collections import Counter
 
 import numpy as np
@@ -37,6 +38,7 @@ def signed_labels(table: Table, training: Table) -> np.ndarray:
 
 
 def _refuse_missing(table: Table) -> None:
-    for label in dict.fromkeys(table.labels):
-        if is_missing(label):
-            raise table.error(table.labels.index(label), f"the label is missing or not finite: {shown(label)}")
+    missing = functools.lru_cache(64)(is_missing)
+    for row, label in enumerate(table.labels):
+        if missing(label):
+            raise table.error(row, f"the label is missing or not finite: {shown(label)}")
