@@ -19,8 +19,8 @@ from timing import command, medians, print_table, seconds, summary_of
 from workloads import build
 
 import psgd
-from psgd.config import Options
-from psgd.parsing import parse_span
+from psgd.options.declared import Options
+from psgd.options.parsing import parse_span
 
 
 class Stopwatch(psgd.Rule):

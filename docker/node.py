@@ -25,7 +25,7 @@ from typing import IO, Any, NamedTuple
 
 import psutil
 
-from psgd.runtimes.threads import allowed_cores, explicit_threads, fair_shares
+from psgd.host.threads import allowed_cores, explicit_threads, fair_shares
 
 MEETING = Path("/psgd/meeting/socket")
 RUNS = Path("/psgd/runs")

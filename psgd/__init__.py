@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from psgd.core.problem import Problem
     from psgd.core.rule import Arrival, Rule, Update
     from psgd.pytorch.problem import TorchProblem
-    from psgd.replaying import replay
     from psgd.runs.run import Run, load_run
-    from psgd.training import train
+    from psgd.training.replaying import replay
+    from psgd.training.train import train
 
 __version__ = VERSION
 __all__ = [
@@ -38,11 +38,11 @@ _HOMES = {
     "Update": "core.rule",
     "load_run": "runs.run",
     "load_sweep": "analysis.sweeps.results",
-    "replay": "replaying",
+    "replay": "training.replaying",
     "report": "analysis.reports.reporting",
     "sweep": "analysis.sweeps.running",
     "theory": "analysis.theory",
-    "train": "training",
+    "train": "training.train",
 }
 
 

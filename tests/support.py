@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import psgd
-from psgd.runtimes.launch_environment import for_own_ranks
+from psgd.host.launch_environment import for_own_ranks
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = json.loads((ROOT / "tests/data/golden.json").read_text())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import psgd
-from psgd.runtimes import launch_environment
+from psgd.host import launch_environment
 from tests.pytorch.models import OneAtATime, blobs, small_cnn
 from tests.support import PSGD, mpiexec, run_command, simulate
 

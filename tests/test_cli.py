@@ -6,7 +6,7 @@ import pytest
 
 import psgd
 from psgd.cli import main
-from psgd.resolution import resolve
+from psgd.options.resolution import resolve
 from tests.support import ROOT
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import pytest
 
-from psgd.runtimes.launch_environment import for_own_ranks
+from psgd.host.launch_environment import for_own_ranks
 
 TIMEOUT = 60
 SHORT = ["quadratic", "--updates", "20"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import psgd
-from psgd.runtimes.threads import fair_shares
+from psgd.host.threads import fair_shares
 from tests.pytorch.models import blobs, plain_loop, small_cnn
 from tests.support import PSGD, ROOT, Command, Line, applied, audit, mpiexec, run_command
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import psgd
-from psgd.runtimes.launch_environment import for_own_ranks
+from psgd.host.launch_environment import for_own_ranks
 
 CHECKOUT = Path(__file__).parents[1]
 MPIEXEC, SLURM, DOCKER = "launch/mpiexec.sh", "launch/slurm.sbatch", "docker/train.sh"

@@ -18,8 +18,8 @@ from psgd.analysis.settings import SETBACKS, Setting, Trial, metrics_of, setting
 from psgd.analysis.sweeps.clock import timed_workers
 from psgd.analysis.sweeps.results import CellResult
 from psgd.analysis.targets import METRICS, Cost, Target
-from psgd.config import PROBLEM_OPTIONS
 from psgd.errors import InputError
+from psgd.options.declared import PROBLEM_OPTIONS
 
 SERIAL, OWN = "serial", "own"  # whose best step size a row uses
 COLUMNS = [

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from psgd import parsing as read
 from psgd.errors import InputError, unknown
+from psgd.options import parsing as read
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from psgd.parsing import Span
+from psgd.options.parsing import Span
 
 UNLIMITED = 2**62
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from psgd.core.randomness import Purpose, Streams
 from psgd.errors import InputError
-from psgd.parsing import build_from_spec, positive
+from psgd.options.parsing import build_from_spec, positive
 
 
 class _Rows(NamedTuple):

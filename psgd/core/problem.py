@@ -11,7 +11,7 @@ from psgd.core.layout import Layout, Segment, Vector
 from psgd.core.objective import Objective, Weights, attributes_kept
 from psgd.core.randomness import Purpose, Streams
 from psgd.errors import InputError
-from psgd.parsing import checked, whole
+from psgd.options.parsing import checked, whole
 
 
 @runtime_checkable

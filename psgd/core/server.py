@@ -17,13 +17,13 @@ from typing import Any
 import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
+from psgd.core.codecs import round_to_wire
 from psgd.core.figures import checked_figures
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.plain_state import check_fit, restored_attributes, saved_attributes
 from psgd.core.rule import Arrival, Rule, Update, overrides, undeclared_state
 from psgd.core.step_sizes import Schedule
-from psgd.core.wire import round_to_wire
 
 
 class Server:

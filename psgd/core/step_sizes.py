@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from psgd.errors import InputError
-from psgd.parsing import build_from_spec, keywords, positive, real
+from psgd.options.parsing import build_from_spec, keywords, positive, real
 
 Schedule = Callable[[int, int], float]
 _factor = real("a factor of at most 1,000", lambda gamma: gamma <= 1000)  # or it overflows before the run diverges

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from psgd.core.codecs import bfloat16, round_to_wire
 from psgd.core.figures import checked_figures
 from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
-from psgd.core.wire import bfloat16, round_to_wire
 
 _EVALUATION_STREAM = 2**64 - 1
 

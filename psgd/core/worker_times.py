@@ -7,7 +7,7 @@ import numpy as np
 
 from psgd.core.randomness import draws
 from psgd.errors import InputError
-from psgd.parsing import Expected, build_from_spec, not_negative, positive
+from psgd.options.parsing import Expected, build_from_spec, not_negative, positive
 
 # For a worker, the seconds of its jobs one after another.
 WorkerTimes = Callable[[int], Iterator[float]]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from psgd.config import flag_name
 from psgd.errors import InputError
+from psgd.options.declared import flag_name
 from psgd.problems.data.csv_table import read_csv
 from psgd.problems.data.files import format_suffix
 from psgd.problems.data.libsvm import read_libsvm

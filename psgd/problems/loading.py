@@ -12,9 +12,9 @@ from typing import Any
 
 import cloudpickle
 
-from psgd.config import PROBLEM_OPTIONS, flag_name
 from psgd.core.problem import Problem
 from psgd.errors import InputError, unknown
+from psgd.options.declared import PROBLEM_OPTIONS, flag_name
 from psgd.problems import BUILT_IN
 from psgd.problems.seeding import seeded
 

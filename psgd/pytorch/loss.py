@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from psgd.errors import InputError
-from psgd.parsing import checked, not_negative
+from psgd.options.parsing import checked, not_negative
 from psgd.pytorch.binding import CPU
 from psgd.pytorch.counting import Count, LossCalls, is_known, known_count
 from psgd.pytorch.problem import TorchProblem

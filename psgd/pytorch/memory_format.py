@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from psgd.config import Options
 from psgd.core.layout import Vector
 from psgd.core.sampling import Sampler
 from psgd.core.worker import Worker
+from psgd.options.declared import Options
 from psgd.pytorch.flat_model import convolution_weights
 from psgd.pytorch.objective import TorchObjective
 from psgd.pytorch.optimizers import is_torchs_own, users_own

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from psgd.config import Options
 from psgd.core.layout import Vector
 from psgd.core.objective import Objective, Weights, attributes_kept
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
+from psgd.options.declared import Options
 from psgd.pytorch import faster_kernels, settings
 from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.batches import Batches

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from psgd.config import Options
 from psgd.core.objective import Objective
 from psgd.core.plain_state import restored
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
+from psgd.options.declared import Options
 from psgd.pytorch import optimizers
 from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked

@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from psgd.config import Options
 from psgd.core.plain_state import restored, restored_attributes, saved_attributes
 from psgd.errors import InputError
+from psgd.options.declared import Options
 from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensors
 
 # Builds an optimizer on the server's parameters, which come in the order of the vector's slots.

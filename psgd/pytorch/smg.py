@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from psgd import parsing
 from psgd.core.smg import smg_step
 from psgd.errors import InputError
+from psgd.options import parsing
 
 
 class SMG(torch.optim.Optimizer):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from psgd.core.wire import bfloat16
+from psgd.core.codecs import bfloat16
 from psgd.errors import InputError
 
 

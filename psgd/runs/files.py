@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from psgd.core import plain_state
+from psgd.core.codecs import bfloat16
 from psgd.core.fingerprint import digest
-from psgd.core.wire import bfloat16
 from psgd.errors import InputError, WriteFailed
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from psgd.config import FIELDS, FORMAT_VERSION, Options
 from psgd.errors import InputError
+from psgd.options.declared import FIELDS, FORMAT_VERSION, Options
 from psgd.runs.files import read_json
 from psgd.runs.ledger import BLOCKS, FORMATS
 

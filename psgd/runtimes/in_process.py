@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from psgd.assembly.spec import Plan
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
-from psgd.runtimes.allocator import keeping_freed_memory
-from psgd.runtimes.plan import Plan
+from psgd.host.allocator import keeping_freed_memory
 
 
 class LocalWorker:

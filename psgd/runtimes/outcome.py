@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
 from psgd.errors import InputError, WriteFailed
+from psgd.host import provenance
 from psgd.runs.files import read_weights
 from psgd.runs.folder import RunFolder, without_wrappers
-from psgd.runtimes import provenance
 
 REFUSED = "refused"  # bad input; a run folder, if there is one, calls it failed
 

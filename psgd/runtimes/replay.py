@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from psgd.assembly.spec import Plan
 from psgd.core.job import APPLIED, Job
 from psgd.core.objective import Weights
 from psgd.core.server import Server
+from psgd.host.threads import Threads
 from psgd.runs.files import read_tree
 from psgd.runs.ledger import BLOCKS, FORMATS, read_in_parts
 from psgd.runs.logs import read_json_lines
 from psgd.runs.run import Run
 from psgd.runtimes.in_process import LocalWorker
-from psgd.runtimes.plan import Plan
-from psgd.runtimes.threads import Threads
 
 
 class BrokenLedger(Exception):

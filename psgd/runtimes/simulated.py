@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from psgd.config import Options
+from psgd.assembly.spec import Plan
 from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
 from psgd.errors import WriteFailed
-from psgd.resolution import imposed_delay
-from psgd.runtimes import provenance
+from psgd.host import provenance
+from psgd.host.threads import Threads, allowed_cores, explicit_threads
+from psgd.options.declared import Options
+from psgd.options.resolution import imposed_delay
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.outcome import Outcome
-from psgd.runtimes.plan import Plan
-from psgd.runtimes.recorder import TICK, Recorder
-from psgd.runtimes.threads import Threads, allowed_cores, explicit_threads
 from psgd.runtimes.watcher import Watcher
+from psgd.training.recorder import TICK, Recorder
 
 
 class VirtualWorkers:

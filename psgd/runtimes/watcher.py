@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from psgd.assembly.spec import Plan
 from psgd.console import is_watched, say
 from psgd.core.coordinator import INTERRUPTED, STOPPED
-from psgd.runtimes.guarded_callback import guarded
-from psgd.runtimes.plan import Plan
+from psgd.training.guarded_callback import guarded
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 

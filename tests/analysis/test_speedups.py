@@ -9,7 +9,7 @@ import pytest
 import psgd
 from psgd.analysis.speedups import common_target, speedup_table
 from psgd.analysis.targets import Target
-from psgd.config import Options
+from psgd.options.declared import Options
 
 HALF = Target("loss", 0.5)
 

@@ -12,8 +12,8 @@ from psgd.analysis.sweeps.cells import make_cells
 from psgd.analysis.sweeps.design import read_design
 from psgd.analysis.sweeps.objects import as_shipped
 from psgd.cli import main
-from psgd.runtimes import parcel
-from psgd.runtimes.shipping import is_installed
+from psgd.launching import parcel
+from psgd.launching.shipping import is_installed
 from tests.support import ROOT, Line
 
 HEAD = 'problem = "quadratic"\nsimulate = true\n'

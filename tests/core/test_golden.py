@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import psgd
+from psgd.assembly.spec import make_plan
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.partial_write import PartialWrite
@@ -16,7 +17,6 @@ from psgd.problems.least_squares import LeastSquares
 from psgd.problems.linear_model import Rows
 from psgd.problems.logistic import logistic
 from psgd.runtimes import simulated
-from psgd.runtimes.plan import make_plan
 from tests.support import GOLDEN, simulate
 
 A, B, X0 = (np.array(GOLDEN["problem"][name]) for name in ("A", "b", "x0"))

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from psgd.core import asynchronous_theorems as asynchronous
-from psgd.core import smg_theorems as smg
 from psgd.core.step_sizes import decay_power, schedule, settled, settled_numbers, settles
+from psgd.theorems import asynchronous, smg
 
 DELAYED = asynchronous.Setting(
     gap=3, variance=9, smoothness=2, coordinate_smoothness=0.5, dimension=16, samples_per_update=5, max_delay=6

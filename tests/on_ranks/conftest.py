@@ -2,7 +2,7 @@ import pytest
 from mpi4py import MPI
 
 import psgd
-from psgd.runtimes import provenance
+from psgd.host import provenance
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 import scipy.sparse
 
 from psgd.errors import InputError
+from psgd.options.resolution import resolve
 from psgd.problems import BUILT_IN, least_squares, logistic
 from psgd.problems.linear_model import Rows
 from psgd.problems.loading import find, load_problem
 from psgd.problems.quadratic import quadratic
-from psgd.resolution import resolve
 
 KINDS = [logistic.Logistic, least_squares.LeastSquares]
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 import psgd
-from psgd.config import Options
 from psgd.core.layout import Vector
+from psgd.options.declared import Options
 from psgd.pytorch.binding import cutter
 from psgd.pytorch.objective import TorchObjective
 from psgd.pytorch.stacks.stack import LayerStack

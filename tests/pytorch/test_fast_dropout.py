@@ -4,8 +4,8 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
+from psgd.host.threads import Threads
 from psgd.pytorch.faster_kernels import FasterKernels
-from psgd.runtimes.threads import Threads
 
 
 def unchanged(function):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import psgd
-from psgd.runtimes import parcel
-from psgd.runtimes.plan import make_plan
+from psgd.assembly.spec import make_plan
+from psgd.launching import parcel
 from tests.pytorch.models import blobs, plain_loop, small_cnn
 from tests.support import simulate
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import psgd
+from psgd.host.threads import Threads
 from psgd.pytorch.stacks import convolutions
 from psgd.pytorch.stacks.recording import record
 from psgd.pytorch.stacks.winners import WinnersGradient
-from psgd.runtimes.threads import Threads
 from tests.pytorch.models import gradient_of
 from tests.support import simulate
 

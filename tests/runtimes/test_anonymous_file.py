@@ -1,6 +1,6 @@
 import os
 
-from psgd.runtimes.anonymous_file import anonymous_file
+from psgd.host.anonymous_file import anonymous_file
 
 
 def test_the_file_is_in_memory_even_where_python_lacks_memfd_create(monkeypatch):

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import psgd
-from psgd import training
-from psgd.config import FORMAT_VERSION
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
+from psgd.options.declared import FORMAT_VERSION
 from psgd.runs import files, logs
 from psgd.runs.folder import RunFolder
 from psgd.runtimes import simulated
+from psgd.training import train as training
 from tests.pytorch.models import OneAtATime, blobs, small_cnn, stateful_problem
 from tests.support import ROOT, Line, audit, simulate
 

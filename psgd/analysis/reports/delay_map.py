@@ -14,9 +14,9 @@ from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmi
 from psgd.analysis.settings import Setting, Trial, grouped
 from psgd.analysis.sweeps.clock import mean_imposed_delay
 from psgd.analysis.theory.guides import Rebuilder, exact_curvature
-from psgd.config import Options
-from psgd.core.asynchronous_theorems import stability_limit
-from psgd.resolution import imposed_delay
+from psgd.options.declared import Options
+from psgd.options.resolution import imposed_delay
+from psgd.theorems.asynchronous import stability_limit
 
 _SOURCES_OF_DELAY = {"delay": "imposed delay", "max_delay": "delay bound", "workers": "workers"}
 _SQUARE_WIDTH, _SQUARE_HEIGHT = 0.68, 0.32  # the inches that a square's number needs

@@ -12,13 +12,13 @@ from typing import Any
 from psgd.analysis.sweeps.cells import Cell
 from psgd.analysis.sweeps.objects import copied
 from psgd.analysis.sweeps.sources import check_unchanged
-from psgd.config import PROBLEM_OPTIONS
+from psgd.assembly.spec import make_plan
 from psgd.errors import Diverged, InputError, PsgdError
+from psgd.options.declared import PROBLEM_OPTIONS
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import find, is_torch_problem, load_problem
 from psgd.runs.folder import RunFolder
-from psgd.runtimes.plan import make_plan
-from psgd.training import train_as
+from psgd.training.train import train_as
 
 _SIMULATED_DEFAULTS = {"checkpoint_every": "never", "threads": 1}
 _kept: dict[tuple[Any, ...], Any] = {}  # the last built-in problem that this process made

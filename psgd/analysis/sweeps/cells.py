@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from psgd import config
 from psgd.analysis.sweeps.design import Design
 from psgd.analysis.sweeps.identity import Identifier
 from psgd.analysis.sweeps.labels import differing_values, label
 from psgd.errors import InputError
-from psgd.resolution import resolve
+from psgd.options import declared as config
+from psgd.options.resolution import resolve
 
 _LONGEST_STEM = 80
 

@@ -7,7 +7,7 @@ workers computes, the others deliver N − 1 gradients. So a sweep times such a 
 from collections.abc import Mapping
 from typing import Any
 
-from psgd.resolution import imposed_delay
+from psgd.options.resolution import imposed_delay
 
 
 def mean_imposed_delay(spec: str) -> float:

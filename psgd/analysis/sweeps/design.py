@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from psgd import config
 from psgd.analysis.targets import Target, read_target
 from psgd.errors import InputError, unknown
+from psgd.options import declared as config
 from psgd.problems import BUILT_IN
 from psgd.problems.data.files import opened_text
 from psgd.problems.loading import absolute

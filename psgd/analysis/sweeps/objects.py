@@ -16,8 +16,8 @@ import xxhash
 from psgd.analysis.sweeps.sources import sources_of_file
 from psgd.core.fingerprint import digest
 from psgd.errors import InputError
-from psgd.runtimes import parcel
-from psgd.runtimes.shipping import UNPICKLABLE, is_installed, own_modules_by_value
+from psgd.launching import parcel
+from psgd.launching.shipping import UNPICKLABLE, is_installed, own_modules_by_value
 
 Packed = TypeVar("Packed")
 

@@ -15,7 +15,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from psgd.analysis.sweeps.cell_runs import run_cell
 from psgd.analysis.sweeps.cells import Cell
 from psgd.analysis.sweeps.objects import as_shipped
-from psgd.runtimes import parcel
+from psgd.launching import parcel
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL = 0.2  # seconds

@@ -14,9 +14,9 @@ from psgd.analysis.sweeps.clock import retimed
 from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.targets import Target, read_target
-from psgd.config import FIELDS, LENGTHS
 from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED
 from psgd.errors import InputError
+from psgd.options.declared import FIELDS, LENGTHS
 from psgd.runs.run import Run, load_run
 
 if TYPE_CHECKING:

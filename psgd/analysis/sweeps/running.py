@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from psgd import parsing as read
 from psgd.analysis.sweeps.cell_runs import check_cells, data_key, forget_data, run_cell
 from psgd.analysis.sweeps.cells import Cell, make_cells
 from psgd.analysis.sweeps.design import read_design
@@ -19,9 +18,10 @@ from psgd.analysis.targets import Target
 from psgd.console import is_watched
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
+from psgd.host.launch_environment import launched_size
+from psgd.host.threads import allowed_cores
+from psgd.options import parsing as read
 from psgd.runs.writer import mark_ended
-from psgd.runtimes.launch_environment import launched_size
-from psgd.runtimes.threads import allowed_cores
 from psgd.runtimes.watcher import Watcher
 
 _SECONDS_BETWEEN_LOG_LINES = 10

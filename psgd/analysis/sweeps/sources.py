@@ -11,9 +11,9 @@ from types import ModuleType
 import xxhash
 
 from psgd.errors import InputError
+from psgd.launching.shipping import is_installed
 from psgd.problems.loading import source_file
 from psgd.runs.files import reading
-from psgd.runtimes.shipping import is_installed
 
 
 def sources_of_name(name: str) -> dict[Path, str]:

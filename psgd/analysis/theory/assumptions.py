@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from psgd.analysis.theory.case import Case
-from psgd.config import Options
-from psgd.core.smg_theorems import Powers
-from psgd.runtimes.theorem_steps import ONE_COORDINATE, SHUFFLING, analysed_as
+from psgd.assembly.theorem_steps import ONE_COORDINATE, SHUFFLING, analysed_as
+from psgd.options.declared import Options
+from psgd.theorems.smg import Powers
 
 TOLERANCE = 1e-6  # a step that was set to a cap on another processor still meets it
 

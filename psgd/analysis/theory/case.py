@@ -9,20 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from psgd import config
-from psgd.config import PROBLEM_OPTIONS, Options
-from psgd.core import asynchronous_theorems as asynchronous
-from psgd.core import smg_theorems as smg
-from psgd.core.constants import Constants
+from psgd.assembly.spec import Plan, make_plan
+from psgd.assembly.theorem_steps import asynchronous_setting, constants_of, smg_setting
 from psgd.core.fingerprint import differences
 from psgd.core.step_sizes import decay_power, schedule
 from psgd.errors import InputError
+from psgd.options import declared as config
+from psgd.options.declared import PROBLEM_OPTIONS, Options
+from psgd.options.resolution import resolve
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import is_torch_problem, load_problem
-from psgd.resolution import resolve
 from psgd.runs.run import Run
-from psgd.runtimes.plan import Plan, make_plan
-from psgd.runtimes.theorem_steps import asynchronous_setting, constants_of, smg_setting
+from psgd.theorems import asynchronous, smg
+from psgd.theorems.constants import Constants
 
 _FOR_A_RUN = ("problem", "data", "test_data")
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from psgd.analysis.theory import assumptions as broken
 from psgd.analysis.theory.case import Case
-from psgd.core import asynchronous_theorems as asynchronous
-from psgd.core import smg_theorems as smg
+from psgd.assembly.theorem_steps import CONSISTENT, ONE_COORDINATE, SHUFFLING
 from psgd.core.step_sizes import settled_numbers
-from psgd.runtimes.theorem_steps import CONSISTENT, ONE_COORDINATE, SHUFFLING
+from psgd.theorems import asynchronous, smg
 
 MEAN, LEAST, DISTANCE, PATH = "mean grad_norm^2", "min grad_norm^2", "distance", "path_length"
 _MOST_VARYING_STEPS = 20_000_000

@@ -9,13 +9,12 @@ from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.analysis.theory.case import Case, case_of_problem, case_of_run
 from psgd.analysis.theory.claims import CLAIMS, Claim
 from psgd.analysis.theory.measured import Measured
-from psgd.core import asynchronous_theorems as asynchronous
-from psgd.core import smg_theorems as smg
-from psgd.core.constants import MEANINGS
+from psgd.assembly.theorem_steps import ONE_COORDINATE, analysed_as
 from psgd.errors import InputError
 from psgd.problems import BUILT_IN
 from psgd.runs.run import Run, load_run
-from psgd.runtimes.theorem_steps import ONE_COORDINATE, analysed_as
+from psgd.theorems import asynchronous, smg
+from psgd.theorems.constants import MEANINGS
 
 
 def theory(problem_or_run: Any, /, **options: Any) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from psgd.analysis.theory.assumptions import of_options
 from psgd.analysis.theory.case import Case, case_of_run
 from psgd.analysis.theory.claims import CLAIMS
 from psgd.analysis.theory.measured import Measured
-from psgd.config import Options
+from psgd.assembly.theorem_steps import analysed_as
 from psgd.errors import InputError
+from psgd.options.declared import Options
 from psgd.runs.run import Run
-from psgd.runtimes.theorem_steps import analysed_as
 
 Guide = TypeVar("Guide")
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from psgd.core.constants import MEANINGS
+from psgd.theorems.constants import MEANINGS
 
 _LIMITS = {
     "async_theorem1": "asynchronous Theorem 1, at this delay",

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from psgd.assembly.spec import Plan
 from psgd.errors import InputError
-from psgd.runtimes.anonymous_file import IN_MEMORY
-from psgd.runtimes.mpi.crowding import taking_turns
+from psgd.host.affinity import taking_turns
+from psgd.host.anonymous_file import IN_MEMORY
 from psgd.runtimes.mpi.messages import MessageServer, MessageWorker
 from psgd.runtimes.mpi.mixed import MixedServer
 from psgd.runtimes.mpi.roll_call import Whereabouts, neighbours
 from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, SharedMemoryWorker
 from psgd.runtimes.mpi.world import World
-from psgd.runtimes.plan import Plan
 
 
 def connect(world: World, places: Sequence[Whereabouts], plan: Plan, cleanup: ExitStack) -> Any:

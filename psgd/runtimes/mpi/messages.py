@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from psgd.core.codecs import bfloat16
 from psgd.core.layout import Layout, Vector
-from psgd.core.wire import bfloat16
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, NO_GRANT, ORDER, REPLY, RESULT, STOP, Reply

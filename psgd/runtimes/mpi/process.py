@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from psgd.console import say
 from psgd.errors import InputError, Interrupted, PsgdError
-from psgd.runtimes import mpich_memory
-from psgd.runtimes.launch_environment import launched_size
+from psgd.host import mpich_memory
+from psgd.host.launch_environment import launched_size
 from psgd.runtimes.outcome import failure
 
 try:

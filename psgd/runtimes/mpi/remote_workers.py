@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from psgd.assembly.spec import Plan
 from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
@@ -14,7 +15,6 @@ from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, FIGURES, NO_G
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import Outcome
-from psgd.runtimes.plan import Plan
 
 
 class Evaluation(NamedTuple):

@@ -4,16 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from psgd.assembly.probing import Probe, advice_on_hashes, computes_otherwise
+from psgd.assembly.spec import Plan
 from psgd.core.fingerprint import differences, digest
 from psgd.errors import InputError
+from psgd.host import provenance
+from psgd.host.anonymous_file import Handle
+from psgd.host.threads import allowed_cores, explicit_threads, fair_shares
+from psgd.launching import parcel
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import load_problem
-from psgd.runtimes import parcel, provenance
-from psgd.runtimes.anonymous_file import Handle
 from psgd.runtimes.mpi.world import World
-from psgd.runtimes.plan import Plan
-from psgd.runtimes.probing import Probe, advice_on_hashes, computes_otherwise
-from psgd.runtimes.threads import allowed_cores, explicit_threads, fair_shares
 
 
 class Whereabouts(NamedTuple):

@@ -3,15 +3,15 @@
 import time
 from typing import Any
 
+from psgd.assembly.spec import Plan
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED, Coordinator
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import FAILURE, FIGURES, STOP, WRITTEN, ServerEnd
 from psgd.runtimes.mpi.remote_workers import Hogwild, InconsistentReads, RemoteWorkers
 from psgd.runtimes.mpi.world import GRACE, World
 from psgd.runtimes.outcome import Outcome, failure
-from psgd.runtimes.plan import Plan
-from psgd.runtimes.recorder import TICK, Recorder
 from psgd.runtimes.watcher import Watcher
+from psgd.training.recorder import TICK, Recorder
 
 _LAST_CHANCE = 4  # further deadlines that a run waits, when only silent workers could move it on
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.layout import ALIGNMENT, Layout, Vector
-from psgd.runtimes.anonymous_file import Handle, anonymous_file
-from psgd.runtimes.mpi.crowding import SharedCore
+from psgd.host.affinity import SharedCore
+from psgd.host.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
 
 

@@ -1,1 +1,0 @@
-"""The subcommands. Each module has `add_parser`, and imports what it needs only when it runs, so --help is quick."""

@@ -1,0 +1,1 @@
+"""This machine: threads, affinity, memory, and what a launcher has said."""

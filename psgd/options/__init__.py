@@ -1,0 +1,1 @@
+"""A run's options: declared, parsed and resolved."""

@@ -1,0 +1,205 @@
+"""The options of a run. Each is declared here once, for the command line and for Python."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from psgd.errors import unknown
+from psgd.options import parsing as read
+
+FORMAT_VERSION = 2  # of the run folder
+EVAL_SAMPLES = 2000
+MAX_WORKERS = 10_000
+ALGORITHMS = ("con", "incon", "hogwild", "sync", "smg", "async-smg", "local-smg")
+OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw", "adagrad", "rmsprop")
+LENGTHS = ("updates", "epochs", "seconds")
+
+
+def _option(group: str, default: Any, reader: read.Reader, metavar: str, about: str) -> Any:
+    return dataclasses.field(
+        default=default, metadata={"group": group, "reader": reader, "metavar": metavar, "about": about}
+    )
+
+
+def _choice(group: str, choices: tuple[str, ...], about: str) -> Any:
+    return _option(group, choices[0], read.one_of(*choices), "|".join(choices), about)
+
+
+def _optimizer(value: Any) -> Any:
+    if isinstance(value, str):
+        return read.one_of(*OPTIMIZERS)(value.lower())
+    if not (callable(value) or hasattr(value, "param_groups")):
+        raise read.Expected("a name, a torch optimizer, or a function of the parameters that returns one")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Build these with `resolution.resolve`, which checks them and fills in what depends on other options."""
+
+    algorithm: str = _choice("method", ALGORITHMS, "how workers read and the server updates")
+    workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
+    batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
+    aggregate: int = _option("method", 1, read.whole(1), "M", "gradients per update")
+    sampling: str = _choice(
+        "method",
+        ("rr", "iid", "so", "ig"),
+        "reshuffle each epoch, with replacement, shuffle once, file order",
+    )
+    drop_last: bool = _option("method", False, read.flag, "", "leave out each epoch's short batch")
+    partition: str = _option(
+        "method", "shared", read.text, "shared|iid|label|dirichlet:ALPHA", "whether workers own their rows"
+    )
+    seed: int = _option("method", 0, read.whole(0), "S", "seeds the batches and every random stream")
+
+    updates: int | None = _option("length", None, read.whole(1), "K", "stop after K updates")
+    epochs: float | None = _option("length", None, read.positive, "E", "stop after E passes over the data")
+    seconds: float | None = _option("length", None, read.positive, "S", "start no job after S seconds")
+
+    max_delay: int | None = _option(
+        "delay", None, read.word_or(read.whole(0), none=None), "T",
+        "no applied gradient is more than T updates old; none lifts the bound (default: N (ln N + 3) / M)",
+    )  # fmt: skip
+    on_stale: str = _choice("delay", ("wait", "drop"), "keep the bound by waiting, or by dropping late jobs")
+    blocks: int = _option("delay", 8, read.whole(1, 4096), "B", "the parts of an inconsistent read")
+    write: str = _choice("delay", ("all", "block", "coordinate"), "what an update changes, under incon")
+    rule: Any = _option(
+        "delay", None, lambda rule: rule, "NAME|FILE.py:NAME",
+        "staleness-aware, delay-adaptive, dc-asgd, or your own psgd.Rule",
+    )  # fmt: skip
+    rule_arg: dict[str, Any] | None = _option(
+        "delay", None, read.keywords, "KEY=VALUE", "an argument of the rule; may be repeated"
+    )
+
+    lr: float | None = _option("step", 0.01, read.positive, "X", "multiplies an update's mean gradient")
+    lr_schedule: str = _option("step", "constant", read.text, "SPEC", "such as inv:1e-4,0.75 or cosine")
+    optimizer: Any = _option("step", "sgd", _optimizer, "|".join(OPTIMIZERS), "runs on the server")
+    momentum: float | None = _option("step", None, read.fraction, "X", "momentum, or Adam's first beta")
+    weight_decay: float | None = _option("step", None, read.not_negative, "X", "the optimizer's weight decay")
+    beta: float = _option("step", 0.5, read.fraction, "X", "SMG's momentum")
+    clip_grad_norm: float | None = _option(
+        "step", None, read.positive, "X", "scale an update's gradient down to this norm"
+    )
+
+    data: str | None = _option("problem", None, read.path, "PATH", "the problem's data file or folder")
+    test_data: str | None = _option("problem", None, read.path, "PATH", "its test data, if kept apart")
+    target: str | None = _option("problem", None, read.listed, "NAME|n", "a CSV file's label column")
+    header: str | None = _option(
+        "problem", None, read.one_of("yes", "no"), "yes|no", "whether a CSV file's first row names columns"
+    )
+    samples: int | None = _option("problem", None, read.whole(1), "n", "rows of a generated problem")
+    dimension: int | None = _option("problem", None, read.whole(1), "d", "size of a generated problem")
+    noise: float | None = _option("problem", None, read.not_negative, "X", "noise of a generated problem")
+
+    eval_every: str = _option("output", "1epoch", read.span, "SPAN", "500 (updates), 2epochs, 30s or never")
+    eval_samples: int | str | None = _option(
+        "output", None, read.word_or(read.whole(1), all="all"), "n|all",
+        f"training rows for loss and grad_norm (default: {EVAL_SAMPLES}; under never, a twentieth of a short run's)",
+    )  # fmt: skip
+    out: str | None = _option("output", None, read.path, "DIR", "the run folder (default: new, under runs/)")
+    checkpoint_every: str = _option(
+        "output", "auto", read.word_or(read.span, auto="auto"), "SPAN",
+        "as --eval-every, and also at the end; auto is as often as takes a hundredth of the time",
+    )  # fmt: skip
+    resume: bool = _option("output", False, read.flag, "", "continue the run in --out, or start it if absent")
+    quiet: bool = _option("output", False, read.flag, "", "no progress bar and no closing summary")
+
+    simulate: bool = _option("runtime", False, read.flag, "", "one process and a virtual clock, without MPI")
+    delay: str | None = _option(
+        "runtime", None, read.text, "fixed:T|uniform:T", "impose the delays of a simulation directly"
+    )
+    worker_time: str | None = _option(
+        "runtime", None, read.listed, "SPEC",
+        "seconds per gradient: 0.1, 0.1,0.5, exponential:0.1, lognormal:0.1,1, pareto:0.1,2 or ledger:RUN",
+    )  # fmt: skip
+    worker_timeout: float | None = _option(
+        "runtime", None, read.positive, "S", "give a job to another worker after S seconds (default: by pace)"
+    )
+    transport: str = _choice("runtime", ("auto", "messages"), "auto shares memory on the server's host")
+    wire: str = _choice("runtime", ("exact", "bfloat16"), "bfloat16 halves the traffic of reads and gradients")
+    restarts: int = _option("runtime", 3, read.whole(0), "n", "resume up to n times if a rank is killed")
+    threads: int | None = _option(
+        "runtime", None, read.whole(1, 4096), "n", "compute threads per worker (default: its share of cores)"
+    )
+    device: str = _choice("runtime", ("cpu", "cuda"), "cuda gives each host's GPUs to its workers in turn")
+    memory_format: str = _choice("runtime", ("auto", "contiguous", "channels_last"), "layout of convolutions' weights")
+
+    lr_scheduler: Callable[[Any], Any] | None = _option(
+        "python",
+        None,
+        read.instance(Callable, "a function of the optimizer that returns a scheduler"),
+        "",
+        "",
+    )
+    lr_scheduler_interval: str | None = _option("python", None, read.one_of("update", "epoch"), "", "")
+    callback: Callable[[dict[str, Any]], Any] | None = _option("python", None, read.function, "", "")
+    # A run keeps the version that it began with, which decides how its buffers are merged and its losses weighed.
+    format_version: int = _option("python", FORMAT_VERSION, read.whole(1, FORMAT_VERSION), "", "")
+
+    @property
+    def synchronous(self) -> bool:
+        return self.algorithm == "sync" or self.local_epochs
+
+    @property
+    def local_epochs(self) -> bool:
+        return self.algorithm in ("smg", "local-smg")
+
+    @property
+    def shuffling_momentum(self) -> bool:
+        return self.local_epochs or self.algorithm == "async-smg"
+
+    @property
+    def in_process(self) -> bool:
+        return self.simulate or self.algorithm == "smg"
+
+    @property
+    def plain_sgd(self) -> bool:
+        """Whether the server's step is x -= lr g, which needs no torch optimizer."""
+        return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.lr_scheduler)
+
+    def record(self) -> dict[str, Any]:
+        """The options as JSON. A Python object appears as its name in angle brackets."""
+        return {name: _recorded(getattr(self, name)) for name in FIELDS}
+
+    def for_workers(self) -> "Options":
+        """Without the optimizer and the Python objects, which only the server uses."""
+        steps: dict[str, Any] = {"optimizer": "sgd", "momentum": None, "weight_decay": None, "lr": self.lr or 1.0}
+        steps |= dict.fromkeys(("rule", "rule_arg", "lr_scheduler", "callback"))
+        return dataclasses.replace(self, **steps)
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+PROBLEM_OPTIONS = tuple(name for name, field in FIELDS.items() if field.metadata["group"] == "problem")
+
+
+def _recorded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _recorded(item) for key, item in value.items()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def is_object(recorded: Any) -> bool:
+    """Whether an entry of `Options.record` stands for a Python object that was not saved."""
+    if isinstance(recorded, dict):
+        return any(map(is_object, recorded.values()))
+    return isinstance(recorded, str) and recorded.startswith("<")
+
+
+def flag_name(name: str) -> str:
+    return name if FIELDS[name].metadata["group"] == "python" else "--" + name.replace("_", "-")
+
+
+def check(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Read each value by itself. None means "not given", except that `max_delay=None` lifts the bound."""
+    checked: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in FIELDS:
+            raise unknown("option", name, FIELDS)
+        if value is not None:
+            checked[name] = read.checked(flag_name(name), FIELDS[name].metadata["reader"], value)
+        elif name == "max_delay":
+            checked[name] = None
+    return checked

@@ -1,0 +1,136 @@
+"""From the options that were given to those of the run: defaults, what one option implies, and conflicts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from psgd.errors import InputError
+from psgd.options import parsing as read
+from psgd.options.declared import FIELDS, LENGTHS, Options, check
+
+_LIKE_SGD = ("sgd", "nesterov")  # the others need far smaller steps
+
+
+def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None) -> Options:
+    """What the user gave, over the problem's own defaults, over ours."""
+    given = check(given)
+    defaults = read.checked("a problem's defaults", read.instance(Mapping, "a dict of options"), problem_defaults or {})
+    values = _fitting(check(defaults), given) | given
+    if not any(name in values for name in LENGTHS):
+        values["epochs"] = 1.0
+    if not isinstance(values.get("optimizer", "sgd"), str):
+        values["lr"] = None
+    options = Options(**values)
+    if options.shuffling_momentum:
+        options = dataclasses.replace(options, **_for_smg(options, given))
+    _refuse_conflicts(options, given)
+    if options.synchronous:
+        return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
+    if "max_delay" not in values:
+        return dataclasses.replace(options, max_delay=_default_bound(options))
+    return options
+
+
+def _fitting(defaults: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a problem's defaults that still make sense beside what was given."""
+    if "callback" in defaults:
+        raise InputError("a problem's defaults cannot hold a callback; pass it to train()")
+    own = defaults.get("optimizer", "sgd")
+    optimizer, replaced = given.get("optimizer", own), set()
+    if any(name in given for name in LENGTHS):
+        replaced |= set(LENGTHS)
+    if "lr_scheduler" in given:
+        replaced.add("lr_schedule")
+    if optimizer != own:
+        replaced |= {"momentum", "weight_decay"}
+        if optimizer not in _LIKE_SGD or own not in _LIKE_SGD:
+            replaced.add("lr")
+    adaptive = {} if optimizer in _LIKE_SGD else {"lr": 1e-3}
+    return adaptive | {name: value for name, value in defaults.items() if name not in replaced}
+
+
+def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the SMG algorithms change. A problem's defaults that do not suit them give way."""
+    changes = {name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given}
+    if options.sampling == "iid" and "sampling" not in given:
+        changes["sampling"] = "rr"
+    if options.lr_schedule.startswith("warmup") and "lr_schedule" not in given:
+        changes["lr_schedule"] = "constant"  # it would count epochs
+    if options.algorithm == "smg":
+        changes |= {"workers": 1, "partition": "shared"}
+    if options.algorithm == "local-smg" and options.partition == "shared":
+        changes["partition"] = "iid"
+    if options.local_epochs and options.epochs and "epochs" not in given:
+        changes["epochs"] = float(math.ceil(options.epochs))
+    return changes
+
+
+def imposed_delay(spec: str) -> tuple[int, int]:
+    """The least and the greatest delay that `--delay` draws."""
+    count = read.whole(0, 10**9)
+    laws: dict[str, Callable[..., tuple[int, int]]] = {
+        "fixed": lambda delay: (count(delay), count(delay)),
+        "uniform": lambda delay: (0, count(delay)),
+    }
+    return read.build_from_spec("--delay", spec, laws)
+
+
+def _default_bound(options: Options) -> int:
+    if options.delay:
+        return imposed_delay(options.delay)[1]
+    return math.ceil(options.workers * (math.log(options.workers) + 3) / options.aggregate)
+
+
+def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
+    def refuse(conflict: Any, message: str) -> None:
+        if conflict:
+            raise InputError(message)
+
+    algorithm = options.algorithm
+    if not isinstance(options.optimizer, str):
+        for name in ("lr", "momentum", "weight_decay"):
+            refuse(name in given, f"{name}= and optimizer= were both given; set {name} in the optimizer alone")
+    refuse(
+        options.lr_scheduler_interval and not options.lr_scheduler,
+        "lr_scheduler_interval= needs lr_scheduler=",
+    )
+    refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
+           "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
+    refuse(options.sampling == "iid" and options.batch_size > 10**8, "--sampling iid draws at most 10⁸ rows a batch")
+    refuse(options.rule_arg and not options.rule, "--rule-arg needs --rule")
+    refuse(options.resume and not options.out, "--resume needs --out, the folder of the run")
+    if options.synchronous:
+        refuse(given.get("max_delay", 0) != 0, f"{algorithm} has no delay; leave --max-delay out")
+        refuse(options.delay, f"{algorithm} has no delay; leave --delay out")
+        refuse(
+            given.get("aggregate", options.workers) != options.workers,
+            f"{algorithm} takes one result from each worker; leave --aggregate out",
+        )
+    if options.shuffling_momentum:
+        refuse(options.sampling == "iid", f"{algorithm} passes over the data in epochs; use --sampling rr, so or ig")
+        refuse(not options.plain_sgd, f"{algorithm} is its own optimizer, whose momentum is --beta")
+    else:
+        refuse(given.get("beta", 0.5) != 0.5, f"--beta is SMG's momentum; {algorithm} takes --momentum")
+    if options.local_epochs:
+        refuse(options.rule, f"{algorithm} has no delay for a --rule to soften")
+        refuse(options.wire != "exact", f"{algorithm} sends weights back, which bfloat16 would spoil")
+        refuse((options.epochs or 0) % 1, f"{algorithm} runs whole epochs, not {options.epochs}")
+    if options.delay:
+        refuse(not options.simulate, "--delay needs --simulate; real delays come from the workers' speeds")
+        bound = given.get("max_delay")
+        refuse(
+            bound is not None and bound < imposed_delay(options.delay)[1],
+            f"--delay {options.delay} would break --max-delay {bound}",
+        )
+    if options.write != "all":
+        refuse(algorithm != "incon", f"--write {options.write} needs --algorithm incon")
+        refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")
+    if algorithm == "hogwild":
+        refuse(options.simulate, "hogwild's races cannot be simulated; incon is their model")
+        refuse(options.wire != "exact", "hogwild shares memory, and has no wire; leave --wire out")
+        refuse(options.transport == "messages", "hogwild needs shared memory; leave --transport out")
+        refuse(
+            not options.plain_sgd or options.rule or options.clip_grad_norm or options.aggregate > 1,
+            "hogwild runs plain SGD only: no optimizer, rule, clipping or --aggregate",
+        )

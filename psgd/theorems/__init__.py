@@ -1,0 +1,1 @@
+"""The papers' formulas, their constants, and estimates of those."""

@@ -1,0 +1,111 @@
+"""The program of the ranks that psgd starts itself: `python -m psgd.training.own_rank SOCKET`.
+
+A data set's subprocesses may import this module again, so its top level must not start MPI.
+"""
+
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Client, Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
+
+from psgd.core.coordinator import INTERRUPTED
+from psgd.host.launch_environment import launched_rank
+from psgd.launching import parcel
+from psgd.runtimes.outcome import failure
+from psgd.runtimes.watcher import Progress, Watcher
+
+_SECONDS_AS_ORPHAN = 6  # for rank 0 to save the weights
+
+
+class Relay(Watcher):
+    """Passes everything on to the parent, whose terminal and callback are the user's, and hears its requests."""
+
+    def __init__(self, parent: Connection) -> None:
+        self._parent, self._has_ended = parent, False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def opened(self, path: str) -> None:
+        self._tell("opened", path)
+
+    def notice(self, text: str) -> None:
+        self._tell("notice", text)
+
+    def progress(self, progress: Progress) -> None:
+        self._tell("progress", progress)
+
+    def snapshot(self, weights: Any) -> None:
+        self._tell("snapshot", weights)
+
+    def evaluated(self, row: dict[str, float]) -> None:
+        self._tell("evaluated", row)
+
+    def ended(self, outcome: Any) -> None:
+        """The parent stops listening after the first."""
+        if not self._has_ended:
+            self._has_ended = True
+            self._tell("ended", outcome)
+
+    def last_words(self, outcome: Any) -> None:
+        self.ended(outcome)
+
+    def _tell(self, *event: Any) -> None:
+        try:
+            self._parent.send(event)
+        except OSError:
+            self.request = INTERRUPTED
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self.request = self._parent.recv()
+        except (EOFError, OSError):  # the parent is dead
+            self.request = INTERRUPTED
+            time.sleep(_SECONDS_AS_ORPHAN)
+            os._exit(1)
+
+
+def main(address: str) -> None:
+    try:
+        parent = Client(address)
+        link_to_mpiexec = os.environ.get("PMI_FD")
+        parent.send((launched_rank(), os.getpid(), bool(link_to_mpiexec)))
+        if link_to_mpiexec:
+            send_handle(parent, int(link_to_mpiexec), os.getppid())
+        sys.path[:], sys.argv[:], name, settled, probe = parent.recv()
+        content = recv_handle(parent)
+        for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
+            os.dup2(handle := recv_handle(parent), stream.fileno())
+            os.close(handle)
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    except (EOFError, OSError):  # the parent is dead, and could not tidy up
+        shutil.rmtree(os.path.dirname(address), ignore_errors=True)
+        signal.alarm(_SECONDS_AS_ORPHAN)  # MPI_Init never returns if a rank is missing
+        from psgd.runtimes.mpi.process import PROCESS
+
+        PROCESS.join()  # the others may be within MPI_Init, and would leave its files if they died there
+        os._exit(1)
+    relay = Relay(parent)
+    gc.disable()  # imports make a million objects that all stay, and each full collection walks them
+    try:
+        from psgd.training.session import Caller, Session
+
+        session = Session(relay, Caller(probe))
+        _, problem, given = parcel.unpack(content)
+    except Exception as error:
+        relay.ended(failure(error, launched_rank()))
+        os._exit(1)
+    gc.freeze()
+    gc.enable()
+    outcome = session.run(problem, given | settled, name, return_weights=False)
+    if session.is_main:  # for a run that did not get under way
+        relay.ended(outcome)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,153 @@
+"""What `--resume` takes from a run folder, and what it refuses to change."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from psgd.assembly.probing import advice_on_hashes, computes_otherwise
+from psgd.assembly.spec import Plan
+from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED, Coordinator
+from psgd.core.fingerprint import differences
+from psgd.core.step_sizes import from_theorem, settles
+from psgd.errors import InputError
+from psgd.options.declared import FIELDS, LENGTHS, Options, flag_name, is_object
+from psgd.problems import BUILT_IN
+from psgd.runs.folder import RunFolder
+from psgd.runs.logs import json_lines, read_json_lines
+from psgd.runs.run import Run, load_run
+from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.watcher import Watcher
+
+# These describe one sitting, so they are not taken over from the last one.
+_NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout")
+_MAY_CHANGE = (
+    *_NOT_INHERITED, *LENGTHS, "workers", "max_delay", "on_stale", "eval_every", "checkpoint_every",
+    "worker_time", "transport", "device", "data", "test_data",
+)  # fmt: skip
+
+
+def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check `--out`, and on a resume fill in whatever was not given again from the run's own options."""
+    folder = RunFolder(given["out"]) if given.get("out") else None
+    if folder:
+        folder.check_usable(given.get("resume", False))
+    if not (folder and folder.holds_run):
+        return dict(given)
+    saved = folder.read_config()["options"]
+    for name, recorded in saved.items():
+        if is_object(recorded) and name not in given and name not in _NOT_INHERITED:
+            raise InputError(f"the run in {folder.path} had {name}={recorded}; pass it again to resume")
+    left_out = {*_NOT_INHERITED, *(LENGTHS if any(name in given for name in LENGTHS) else ())}
+    options = Options(**saved)
+    if options.synchronous:
+        left_out |= {"aggregate", "max_delay"}
+    spec = given.get("lr_schedule", options.lr_schedule)
+    if from_theorem(spec) or not isinstance(given.get("optimizer", ""), str):
+        left_out.add("lr")
+    if settles(options.lr_schedule, spec):  # a theorem's step is chosen once, when the run starts
+        given = {**given, "lr_schedule": options.lr_schedule}
+    if given.get("memory_format") == "auto":
+        given = {name: value for name, value in given.items() if name != "memory_format"}
+    return {name: value for name, value in saved.items() if name not in left_out} | dict(given)
+
+
+def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """`saved` and `config` are the contents of config.json as it is and as it would become."""
+    where = f"cannot resume {config['options']['out']}"
+    if saved["problem"] != config["problem"] and saved["problem"] in BUILT_IN and config["problem"] in BUILT_IN:
+        raise InputError(f"{where}: its problem is {saved['problem']}, not {config['problem']}")
+    for part in ("model", "structure"):
+        old, new = saved.get(part, config[part]), config[part]  # format version 1 has no structure
+        for name in differences(old, new):
+            was, now = old.get(name, "absent"), new.get(name, "absent")
+            raise InputError(f"{where}: the model has changed; {name} was {was} and is {now}")
+    if changed := differences(saved["data"], config["data"]):
+        source = config["options"]["data"]
+        raise InputError(f"{where}: the data has changed ({', '.join(changed)}{f' from {source}' if source else ''})")
+    _check_same_options(where, saved["options"], config["options"])
+
+
+def _check_same_options(where: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
+    if was["partition"] != "shared":
+        free.remove("workers")  # the shards would be others
+    # An optimizer may come built or as a function, so `restore` compares what it turns out to be.
+    free |= {name for name in ("optimizer", "lr_scheduler") if is_object(was[name]) and is_object(now[name])}
+    for name in FIELDS:
+        if name not in free and was[name] != now[name]:
+            raise InputError(f"{where}: {flag_name(name)} was {was[name]} and cannot become {now[name]}")
+
+
+def restore(plan: Plan, coordinator: Coordinator, folder: RunFolder, state: dict[str, Any]) -> None:
+    """Load a checkpoint's state, unless it is that of another optimizer."""
+    if plan.logs_optimizer:
+        described = plan.stepper.log[0]  # type: ignore[attr-defined]
+        _check_same_optimizer(folder, described, plan.options.lr_scheduler is not None)
+    coordinator.load_state(state)
+
+
+def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
+    """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
+    was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
+    was = json.loads(json.dumps(was).replace("_orig_mod.", ""))  # as format version 1 named a compiled model's
+    changes = [(key, was.get(key), now[key]) for key in ("optimizer", "parameters") if was.get(key) != now[key]]
+    for old, new in zip(was.get("groups", ()), () if scheduled else now["groups"], strict=False):
+        changes += [(key, old.get(key), new.get(key)) for key in differences(_numbers(old), _numbers(new))]
+    for key, old, new in changes:
+        raise InputError(f"cannot resume {folder.path}: the optimizer has changed; {key} was {old} and is {new}")
+
+
+def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor counts by its value."""
+    return {key: value.get("tensor", value) if isinstance(value, dict) else value for key, value in settings.items()}
+
+
+def resumes_a_run(resume: Any, out: Any) -> bool:
+    """The two options need not have been checked yet."""
+    return bool(resume) and isinstance(out, str | os.PathLike) and RunFolder(out).holds_run
+
+
+def earlier_run(options: Options) -> Run | None:
+    """The run that these options resume, if it is there."""
+    return load_run(options.out) if options.out and resumes_a_run(options.resume, options.out) else None
+
+
+def adds_nothing(run: Run, options: Options) -> bool:
+    """Whether the run is finished, and the limits of `options` take it no further."""
+    if run.status not in (FINISHED, STOPPED):
+        return False
+    limits = [getattr(options, name) for name in LENGTHS]
+    reached = [run.summary[name] for name in ("updates", "epochs", "train_seconds")]
+    unchanged = limits == [run.config["options"][name] for name in LENGTHS]
+    return unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True))
+
+
+def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
+    """The problem gets the run's first weights. Returns how the run ended, if a resume adds nothing to it."""
+    _check_same_run(run.config, config)
+    plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
+    if difference := computes_otherwise(plan, run.config.get("probe")):
+        raise InputError(
+            f"cannot resume {run.path}: the loss, the layers, the data or {run.folder.initial.name} has changed, "
+            f"for {difference}{advice_on_hashes()}"
+        )
+    if adds_nothing(run, plan.options):
+        state = _last_optimizer_state(run, plan, watcher) if plan.has_built_optimizer else None
+        return Outcome(run.status, "", str(run.path), run.config, run.summary, state)
+    saved_weights = run.status in (FINISHED, STOPPED, INTERRUPTED) and run.summary.get("updates")
+    never = run.config["options"]["checkpoint_every"] == "never"
+    if saved_weights and (never or (run.status != INTERRUPTED and not run.folder.checkpoint.exists())):
+        raise InputError(f"cannot continue {run.path}: it has no checkpoint of its end, and would lose its weights")
+    return None
+
+
+def _last_optimizer_state(run: Run, plan: Plan, watcher: Watcher) -> Any:
+    """A script that trains on must find its optimizer as it would if the run had only just ended."""
+    if state := run.last_state():
+        coordinator = plan.coordinator(plan.initial_vector())
+        restore(plan, coordinator, run.folder, state)
+        if coordinator.server.version == run.summary["updates"]:
+            return plan.stepper.state_for_user()  # type: ignore[attr-defined]
+    watcher.notice(f"{run.path} has no checkpoint of its end, so the optimizer's state is not restored")
+    return None
