@@ -165,3 +165,7 @@ def run_command(words, timeout=60, **environment):
     with Command(words, **environment) as command:
         command.finish(timeout)
     return command
+
+
+def is_open_mpi():
+    return "Open MPI" in run_command([mpiexec(1)[0], "--version"]).stdout

@@ -11,7 +11,7 @@ from torch import nn
 import psgd
 from psgd.host import launch_environment
 from tests.pytorch.models import OneAtATime, blobs, small_cnn
-from tests.support import PSGD, mpiexec, run_command, simulate
+from tests.support import PSGD, is_open_mpi, mpiexec, run_command, simulate
 
 LOSS = nn.CrossEntropyLoss()
 HASHING = """
@@ -121,8 +121,7 @@ def test_a_launcher_that_does_not_tell_the_size_gets_one_run_with_one_mpi_thread
     script = "import psgd; psgd.train('quadratic', updates=9); from mpi4py import MPI"
     script += "; assert MPI.Query_thread() == MPI.THREAD_FUNNELED"
     hiding = ["env", "-u", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID=0"]  # Open MPI has no -pmi-port
-    is_open_mpi = "Open MPI" in run_command([mpiexec(1)[0], "--version"]).stdout
-    launcher = [*mpiexec(3), *hiding] if is_open_mpi else mpiexec(3, "-pmi-port", "-localhost", "localhost")
+    launcher = [*mpiexec(3), *hiding] if is_open_mpi() else mpiexec(3, "-pmi-port", "-localhost", "localhost")
     command = run_command([*launcher, sys.executable, "-c", script])
     assert command.status == 0, command.stderr
     (folder,) = Path("runs").iterdir()

@@ -13,7 +13,7 @@ import torch
 import psgd
 from psgd.host.threads import fair_shares
 from tests.pytorch.models import blobs, plain_loop, small_cnn
-from tests.support import PSGD, ROOT, Command, Line, applied, audit, mpiexec, run_command
+from tests.support import PSGD, ROOT, Command, Line, applied, audit, is_open_mpi, mpiexec, run_command
 
 ENDLESS = ["train", "quadratic", "--updates", "100000000", "--worker-time", "0.002", "--out", "run"]
 
@@ -179,6 +179,22 @@ def test_after_a_kill_the_launcher_restarts_from_the_checkpoint(victim):
     run = psgd.load_run("run")
     audit(run, jobs=600)
     assert run.config["earlier_stages"][0]["until_version"] >= 100 and psgd.replay(run).identical
+
+
+def test_a_worker_killed_under_the_users_mpiexec_is_outlived_under_ulfm_and_otherwise_resumed():
+    """Only Open MPI has ULFM, and CI runs this file under both libraries."""
+    has_ulfm = is_open_mpi()
+    words = [*PSGD, *ENDLESS, "--updates", "900", "--checkpoint-every", "20", "--transport", "messages", "--resume"]
+    with Command([*mpiexec(3, *["--with-ft", "ulfm"] * has_ulfm), *words]) as command:
+        command.until_training("run", rows=50)
+        command.rank(2).kill()
+        assert (command.finish(timeout=30) == 0) == has_ulfm, command.stderr
+    if has_ulfm:
+        assert "rank 2 does not answer" in command.stderr and psgd.load_run("run").summary["gradients_lost"] == 1
+    else:
+        assert run_command([*mpiexec(3), *words]).status == 0
+    audit(run := psgd.load_run("run"), jobs=900)
+    assert len(run.config["earlier_stages"]) == (not has_ulfm) and psgd.replay(run).identical
 
 
 def test_ctrl_c_ends_a_script_with_130():

@@ -3,18 +3,16 @@
 It sees whatever a job depends on: the loss, the layers, the collate_fn, a global variable, Python's string hashes.
 """
 
-import copy
 import math
 import os
 from typing import Any
 
 import numpy as np
 
-from psgd.assembly.spec import Plan
+from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import digest
-from psgd.core.layout import Vector
-from psgd.core.sampling import Sampler, evaluation_rows
-from psgd.core.worker import Worker
+from psgd.core.sampling import evaluation_rows
+from psgd.core.worker import trial_worker
 from psgd.host import provenance
 from psgd.host.threads import Threads
 
@@ -26,38 +24,34 @@ _SAME_MACHINE, _OTHER_MACHINE = 1e-4, 5e-2  # relative differences that rounding
 _AT_ONCE = 1 << 12
 
 
-def take_probe(plan: Plan, stream: int = 0) -> Probe | None:
+def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
     """At the problem's present weights. None if the job fails here, which a worker will then report."""
-    objective, seed = copy.copy(plan.objective), plan.options.seed  # the plan's own may be bound
-    objective.takes_shortcuts = objective.is_counting = False
-    is_large = sum(array.size for array in objective.weights().values()) > _LARGE_MODEL
-    rows = evaluation_rows(objective.samples, min(plan.options.batch_size, 2 if is_large else _MOST_ROWS), seed)
-    worker = Worker(objective, Sampler([rows], len(rows), "ig", seed), rows, seed)
-    read, result = Vector(objective.layout), Vector(objective.layout)
-    objective.pack(read)
+    objective, seed = spec.objective, spec.options.seed
+    is_large = sum(array.size for array in objective.state.weights().values()) > _LARGE_MODEL
+    rows = evaluation_rows(objective.data.samples, min(spec.options.batch_size, 2 if is_large else _MOST_ROWS), seed)
     with Threads().restored() as threads:
         threads.use(4 if is_large else 1)
         try:
-            with objective.traceless(), worker.working(read, result):
+            with trial_worker(objective, rows, seed) as worker:
                 _, loss = worker.compute(stream, 0, 0)
         except Exception:
             return None
-        libraries = provenance.libraries(plan)
-        machine = [provenance.processor_model(), libraries["numpy"], objective.settings]
-        machine += [libraries["torch"]] if objective.settings else []
-        figures = {"loss": loss, **_sketch(result.parameters)}
+        figures = {"loss": loss, **_sketch(worker.result.parameters)}
+    libraries = provenance.versions(["numpy", *["torch"] * bool(objective.settings)])
+    machine = [provenance.processor_model(), libraries["numpy"], objective.settings]
+    machine += [libraries["torch"]] if objective.settings else []
     return figures | {"machine": digest(machine)} if math.isfinite(loss) else None
 
 
-def computes_otherwise(plan: Plan, expected: Probe | None) -> str | None:
+def computes_otherwise(spec: Spec, expected: Probe | None) -> str | None:
     """How this process's probe differs from that one, where that proves another function."""
-    if expected is None or (found := take_probe(plan)) is None:
+    if expected is None or (found := take_probe(spec)) is None:
         return None
     is_same_machine = found["machine"] == expected["machine"]
     if _agree(found, expected, _SAME_MACHINE if is_same_machine else _OTHER_MACHINE):
         return None
     # A generator of the user's own never repeats itself, and another machine may draw other numbers from a seed.
-    if not _agree(take_probe(plan, stream=0 if is_same_machine else 1), found, _SAME_MACHINE):
+    if not _agree(take_probe(spec, stream=0 if is_same_machine else 1), found, _SAME_MACHINE):
         return None
     if not math.isclose(found["loss"], expected["loss"], rel_tol=_SAME_MACHINE):
         return f"a trial batch has the loss {found['loss']:.6g} in place of {expected['loss']:.6g}"

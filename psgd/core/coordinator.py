@@ -1,69 +1,50 @@
-"""Joins the scheduler's decisions to the server's updates, from the first job to the last evaluation.
+"""A run's course, from the first job to the last evaluation. Events in, actions out; no vector and no clock.
 
-A runtime calls `hand_out` and `arrive` in turn until the run is `done`, and tells the time with each call.
+Each public method is an event, and returns the actions that follow from it, to be executed in order before the
+next event. A runtime calls `begin`, and then `hand_out` and `arrived` in turn until the run is `done`.
 """
 
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
+from psgd.core.actions import COMPUTE, DISCARD, EVALUATE, READ, RECORD, REPORT, SAVE, TAKE, UPDATE, Action, LedgerRow
 from psgd.core.job import APPLIED, DROPPED, LOST, Job
-from psgd.core.layout import Vector
 from psgd.core.limits import Budget, Interval
 from psgd.core.scheduler import Scheduler
-from psgd.core.server import Server
 
 FINISHED, STOPPED, DIVERGED, INTERRUPTED, FAILED = "finished", "stopped", "diverged", "interrupted", "failed"
 
 
-class Workers(Protocol):
-    """A runtime's workers, as the server sees them."""
-
-    def send(self, job: Job) -> None:
-        """Let the job's worker read the iterate and start."""
-
-    def fetch(self, job: Job) -> tuple[Vector, Vector]:
-        """An arrived job's result and its read. By now its `samples` and `loss` are set."""
-
-    def evaluate(self, version: int) -> None:
-        """Measure the iterate as it is now. The answer, at once or later, is a call of `evaluated`."""
-
-    def snapshot(self, version: int) -> Vector:
-        """The iterate of the evaluation that is being reported. Kept only for a run with a callback."""
-
-    def now(self) -> float:
-        """The run's clock."""
-
-    def finish_writes(self) -> None:
-        """Return once the iterate holds every update, where workers write to it themselves."""
-
-
-class Journal(Protocol):
-    def decided(self, job: Job, version: int, outcome: str, now: float) -> None: ...
-
-    def evaluated(self, row: dict[str, float]) -> None: ...
-
-    def updated(self, now: float) -> None:
-        """Called after an update, when `Coordinator.notify_after_update` asks for it."""
-
-
 class Coordinator:
-    def __init__(self, scheduler: Scheduler, server: Server, budget: Budget, evaluations: Interval) -> None:
-        self.scheduler, self.server, self.budget = scheduler, server, budget
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        budget: Budget,
+        evaluations: Interval,
+        checkpoints: Interval | None,
+        lends_workers: bool,
+    ) -> None:
+        """Under `lends_workers` an evaluation occupies a worker, until the runtime reports it `returned`."""
+        self._scheduler, self._budget, self._lends_workers = scheduler, budget, lends_workers
+        self._evaluations, self._checkpoints = evaluations, checkpoints
         self.status: str | None = None  # set once no more updates will be made
         self.reason = ""
         self.train_seconds = 0.0
         self.waited = [0.0] * scheduler.workers
-        self.notify_after_update = False
-        self._evaluations = evaluations
+        self._applied = 0  # jobs in the updates made so far
         self._deadline = math.inf if budget.seconds is None else budget.seconds
         self._ending: str | None = None  # the status to end with at the fence
-        self._free_since = [0.0] * scheduler.workers
+        self._open: list[LedgerRow] = []  # since the open update began; its jobs are applied only once it is made
+        self._computing: Job | None = None
         self._rows: dict[int, dict[str, float]] = {}  # evaluations that are not yet reported, by version
         self._last_evaluated = -1
         self._halted_at = 0.0
-        # The ledger's rows since the open update began. Its jobs are applied only once it is made.
-        self._pending: list[tuple[Job, int, str, float]] = []
-        self.is_consistent = True  # False after an error in the midst of an update
+        self._wants_checkpoint = False
+
+    @property
+    def version(self) -> int:
+        return self._scheduler.version
 
     @property
     def evaluating(self) -> bool:
@@ -73,185 +54,171 @@ class Coordinator:
     def done(self) -> bool:
         if self.status is None:
             return False
-        if self.status in (INTERRUPTED, FAILED):
-            return True
-        return self._last_evaluated == self.server.version and not self._rows
+        return self.status in (INTERRUPTED, FAILED) or (self._last_evaluated == self.version and not self._rows)
 
-    def begin(self, workers: Workers, journal: Journal) -> None:
-        self._workers, self._journal = workers, journal
-        self._free_since = [self.train_seconds] * self.scheduler.workers
-        self._evaluations.due(self.server.version, self.server.applied, self.train_seconds)
+    def begin(self) -> list[Action]:
+        self._free_since = [self.train_seconds] * self._scheduler.workers
+        for interval in filter(None, (self._evaluations, self._checkpoints)):
+            interval.due(self.version, self._applied, self.train_seconds)
         self._move_fence()
-        if self._last_evaluated < 0:
-            self._evaluate()
+        return self._evaluate() if self._last_evaluated < 0 else []
 
-    def end(self) -> None:
-        """Let go of the runtime, which refers back to this, so that its vectors are freed at once."""
-        del self._workers, self._journal
-        self.scheduler.visible, self.server.stepper = None, self.server.rule
-
-    def hand_out(self, now: float, most: int = 0) -> bool:
-        """Start a job on each worker that is free now, or on `most`. Returns whether more might start at once."""
-        if now >= self._deadline:
-            self.stop(FINISHED)
-        scheduler = self.scheduler
-        # Counted first, since results may arrive within `send`, and the runtime has chores of its own.
-        left = most or len(scheduler.free)
-        while left and self.status is None:
-            job = scheduler.start()
-            if job is None:
-                return False
+    def hand_out(self, now: float, most: int = -1, visible: Callable[[int], int] | None = None) -> list[Action]:
+        """Start a job on each worker that is free, or on `most`. `visible` is as in `Scheduler.start`."""
+        scheduler, actions = self._scheduler, self.stop(FINISHED) if now >= self._deadline else []
+        if self.status is not None:
+            return actions + self._evaluate() if scheduler.free and not self.done else actions
+        while most and scheduler.free and (job := scheduler.start(visible)):
             job.started = now
             if now > self._free_since[job.worker]:
                 self.waited[job.worker] += now - self._free_since[job.worker]
-            self._workers.send(job)
-            left -= 1
-        if self.status is None:
-            return bool(scheduler.free)
-        if not self.done and scheduler.free:
-            self._evaluate()
-        return False
+            actions.append((READ, job))
+            most -= 1
+        return actions
 
-    def arrive(self, job: Job, now: float) -> None:
+    def arrived(self, job: Job, now: float) -> list[Action]:
+        """A job that has no `samples` yet is asked for by COMPUTE, if and when it is needed."""
         job.arrived = self._free_since[job.worker] = now
-        self._apply(self.scheduler.arrive(job), now)
+        return self._apply(self._scheduler.arrive(job), now, [])
 
-    def lose(self, job: Job, now: float) -> None:
-        """Give up on a job whose worker does not answer."""
-        if self.scheduler.undecided.get(job.worker) is job:
-            self.scheduler.lose(job)
-            self._decided(job, self.server.version, LOST, now)
-            self._apply(self.scheduler.next_held(), now)
+    def computed(self, job: Job, now: float) -> list[Action]:
+        is_wanted, self._computing = self._computing is job, None
+        if not is_wanted:  # the run was cut short meanwhile
+            return []
+        self._open.pop()
+        return self._apply(job, now, [])
 
-    def give_back(self, worker: int, now: float) -> None:
-        """A worker that was borrowed for an evaluation is free again."""
+    def lost(self, job: Job, now: float) -> list[Action]:
+        """Its worker does not answer."""
+        if job not in self._scheduler.undecided:
+            return []
+        self._scheduler.lose(job)
+        row = job, self.version, LOST, now
+        if self._open:
+            self._open.append(row)
+        return self._apply(self._scheduler.next_held(), now, [] if self._open else [(RECORD, [row])])
+
+    def returned(self, worker: int, now: float) -> None:
+        """From an evaluation."""
         self._free_since[worker] = max(now, self._free_since[worker])
-        self.scheduler.give_back(worker)
+        self._scheduler.give_back(worker)
 
-    def evaluated(self, version: int, figures: dict[str, float] | None) -> None:
-        """`figures` is None for an evaluation that was given up. Rows are reported in order of version."""
-        if figures is None:
+    def evaluated(self, version: int, metrics: dict[str, float] | None) -> list[Action]:
+        """`metrics` is None for an evaluation that was given up. Rows are reported in order of version."""
+        if metrics is None:
             del self._rows[version]
             if self._last_evaluated == version:
                 self._last_evaluated = -1
         else:
-            self._rows[version].update(figures)
+            self._rows[version].update(metrics)
+        actions: list[Action] = []
         while self._rows and "loss" in self._rows[first := next(iter(self._rows))]:
             row = self._rows.pop(first)
-            if not math.isfinite(row["loss"]):
-                self.halt(DIVERGED, f"the loss of version {first} is {row['loss']}", self.train_seconds)
-            elif first > 0:
-                self.server.observe(row)
-            self._journal.evaluated(row)
+            if not (is_finite := math.isfinite(row["loss"])):
+                actions += self.halt(DIVERGED, f"the loss of version {first} is {row['loss']}", self.train_seconds)
+            actions.append((REPORT, (row, is_finite and first > 0)))
+        return actions
 
-    def stop(self, status: str) -> None:
+    def checkpoint_soon(self) -> None:
+        """After the next update."""
+        self._wants_checkpoint = True
+
+    def stop(self, status: str) -> list[Action]:
         """Start no new job, and end once those under way are applied."""
+        actions: list[Action] = []
         if self.status is None and self._ending is None:
             self._ending = status
-            self.scheduler.wind_down()
-            if self.scheduler.update_ready:
-                self._update(self.train_seconds)
-            elif self.scheduler.drained:
+            self._scheduler.wind_down()
+            if self._computing is None and self._scheduler.update_ready:
+                self._update(self.train_seconds, actions)
+            elif self._computing is None and self._scheduler.drained:
                 self.status = status
+        return actions
 
-    def halt(self, status: str, reason: str, now: float) -> None:
+    def halt(self, status: str, reason: str, now: float) -> list[Action]:
         """End now. The open update is given up, so that a resume makes it whole."""
         if self.status in (DIVERGED, INTERRUPTED, FAILED) and status == DIVERGED:
-            return
+            return []
         if self.status == DIVERGED and status == INTERRUPTED:  # only the last evaluation is cut short
             self._rows.clear()
-            self._last_evaluated = self.server.version
-            return
-        self.status, self.reason, self._halted_at = status, reason, now
-        pending, self._pending = self._pending, []
-        self.scheduler.abandon([job for job, _, outcome, _ in pending if outcome == APPLIED])
-        self.server.discard_open_update()
-        for job, version, outcome, when in pending:
-            self._decided(job, version, LOST if outcome == APPLIED else outcome, when)
-        for job in list(self.scheduler.undecided.values()):
+            self._last_evaluated = self.version
+            return []
+        self.status, self.reason, self._halted_at, self._computing = status, reason, now, None
+        scheduler, opened, self._open = self._scheduler, self._open, []
+        scheduler.abandon([job for job, _, outcome, _ in opened if outcome == APPLIED])
+        rows = [(job, version, LOST if outcome == APPLIED else outcome, when) for job, version, outcome, when in opened]
+        for job in list(scheduler.undecided):
             if not math.isnan(job.arrived):
-                self.scheduler.give_back(job.worker)
-            self.scheduler.lose(job)
-            self._decided(job, self.server.version, LOST, now)
+                scheduler.give_back(job.worker)
+            scheduler.lose(job)
+            rows.append((job, self.version, LOST, now))
+        return [(DISCARD, None), (RECORD, rows)]
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates."""
         return {
-            "scheduler": self.scheduler.save_state(),
-            "server": self.server.save_state(),
+            "scheduler": self._scheduler.save_state(),
             "seconds": max(self.train_seconds, self._halted_at),  # no earlier than the ledger's last row
-            "waited": self.waited,
+            "waited": list(self.waited),
             # An evaluation that is still out is made again after a resume.
             "last_evaluated": -1 if self._rows else self._last_evaluated,
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.scheduler.load_state(state["scheduler"])
-        self.server.load_state(state["server"])
+        self._scheduler.load_state(jobs := state["scheduler"])
+        self._applied = jobs["next"] - len(jobs["unapplied"])
         self.train_seconds, self._last_evaluated = state["seconds"], state["last_evaluated"]
         self.waited[: len(state["waited"])] = state["waited"]
 
-    def _decided(self, job: Job, version: int, outcome: str, now: float) -> None:
-        if self._pending:
-            self._pending.append((job, version, outcome, now))
-        else:
-            self._journal.decided(job, version, outcome, now)
-
-    def _apply(self, job: Job | None, now: float) -> None:
-        scheduler, server = self.scheduler, self.server
+    def _apply(self, job: Job | None, now: float, actions: list[Action]) -> list[Action]:
+        """`job` has joined the open update, and held ones may follow."""
+        scheduler = self._scheduler
         while job is not None:
-            self._pending.append((job, server.version, APPLIED, now))
-            result, read = self._workers.fetch(job)
-            if math.isnan(job.loss):
-                self._pending[-1] = job, server.version, DROPPED, now
-                self.halt(DIVERGED, f"job {job.number} gave a loss or a gradient that is not finite", now)
-                return
-            self.is_consistent = False
-            server.take(job, result, read)
-            self.is_consistent = True
+            if job.samples and math.isnan(job.loss):
+                self._open.append((job, scheduler.version, DROPPED, now))
+                reason = f"job {job.number} gave a loss or a gradient that is not finite"
+                return actions + self.halt(DIVERGED, reason, now)
+            self._open.append((job, scheduler.version, APPLIED, now))
+            if not job.samples:
+                self._computing = job
+                actions.append((COMPUTE, job))
+                break
+            actions.append((TAKE, job))
             if scheduler.filled == scheduler.aggregate or scheduler.update_ready:
-                self._update(now)
+                self._update(now, actions)
             job = scheduler.next_held()
+        return actions
 
-    def _update(self, now: float) -> None:
-        scheduler, server = self.scheduler, self.server
-        self.is_consistent = False
-        server.update()
+    def _update(self, now: float, actions: list[Action]) -> None:
+        scheduler, rows, self._open = self._scheduler, self._open, []
+        self._applied += scheduler.filled
         self.train_seconds = now
-        pending, self._pending = self._pending, []
-        for row in pending:
-            self._journal.decided(*row)
         for late in scheduler.advance():
-            self._decided(late, server.version, DROPPED, now)
-        self.is_consistent = True
-        if self.status is not None:
-            return
+            rows.append((late, scheduler.version, DROPPED, now))
+        actions.append((UPDATE, rows))
         if not scheduler.undecided and scheduler.drained:
             self._move_fence()
-        if self._evaluations.due(server.version, server.applied, now) and scheduler.free:
-            self._evaluate()
-        if self.notify_after_update:
-            self._journal.updated(now)
+        if self._evaluations.due(scheduler.version, self._applied, now) and scheduler.free:
+            actions += self._evaluate()
+        if self._wants_checkpoint or (
+            self._checkpoints and self._checkpoints.due(scheduler.version, self._applied, now)
+        ):
+            self._wants_checkpoint = False
+            actions.append((SAVE, self.save_state()))
 
     def _move_fence(self) -> None:
-        fence = self.budget.fence(self.server.version, self.server.applied)
-        if fence <= self.server.applied:
+        fence = self._budget.fence(self.version, self._applied)
+        if fence <= self._applied:
             self.status = FINISHED
         elif self._ending:
             self.status = self._ending
         else:
-            self.scheduler.move_fence(fence)
+            self._scheduler.move_fence(fence)
 
-    def _evaluate(self) -> None:
-        server = self.server
-        if self._last_evaluated == server.version:
-            return
-        self._last_evaluated = server.version
-        self._rows[server.version] = {
-            "version": server.version,
-            "epoch": server.applied / server.jobs_per_epoch,
-            "seconds": self.train_seconds,
-            "lr": server.stepper.effective_lr(server.lr),
-            **server.figures(),
-        }
-        self._workers.evaluate(server.version)
+    def _evaluate(self) -> list[Action]:
+        if self._last_evaluated == (version := self.version):
+            return []
+        self._last_evaluated = version
+        epoch = self._applied / self._budget.jobs_per_epoch
+        self._rows[version] = {"version": version, "epoch": epoch, "seconds": self.train_seconds}
+        return [(EVALUATE, (version, self._scheduler.borrow_worker() if self._lends_workers else None))]

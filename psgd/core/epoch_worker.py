@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from psgd.core.job import Job
-from psgd.core.layout import Vector
+from psgd.core.layout import Layout, Vector
 from psgd.core.limits import UNLIMITED
 from psgd.core.server import Server
 from psgd.core.smg_rules import ShufflingMomentum
@@ -25,12 +25,13 @@ class EpochWorker:
     def __init__(
         self,
         worker: Worker,
+        layout: Layout,
         beta: float,
         lr_of_epoch: Callable[[int], float],
         max_norm: float | None,
         compiled: CompiledEpoch | None,
     ) -> None:
-        layout = worker.objective.layout
+        self.engine = worker.engine
         self._worker, self._beta, self._lr_of_epoch, self._compiled = worker, beta, lr_of_epoch, compiled
         self._x, self._gradient = Vector(layout), Vector(layout)
         self._rule, self._lr = ShufflingMomentum(layout.dimension, beta), 0.0

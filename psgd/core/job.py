@@ -1,6 +1,7 @@
-"""A job: one gradient, or one local epoch, handed to one worker."""
+"""A job: one gradient, or one local epoch, handed to one worker; and which rank that worker is."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 APPLIED, DROPPED, LOST = "applied", "dropped", "lost"
 
@@ -17,7 +18,7 @@ class Job:
     ticket: int
     arrival: int
     # An in-process runtime keeps here what the job read, until it computes the result.
-    snapshots: Any
+    snapshots: list[Any]
 
     def __init__(self, number: int, turn: int, worker: int, read_version: int) -> None:
         self.number = number  # selects the random stream
@@ -27,7 +28,31 @@ class Job:
         self.block_versions: list[int] | None = None  # of an inconsistent read
         self.started = 0.0
         self.arrived = self.loss = _UNKNOWN
-        self.samples = 0
+        self.samples = 0  # until it is computed
 
 
 _UNKNOWN = float("nan")
+
+
+class Topology(NamedTuple):
+    """The servers have the first ranks, and the workers the rest."""
+
+    workers: int
+    servers: int = 1
+
+    @classmethod
+    def of(cls, size: int, servers: int = 1) -> "Topology":
+        return cls(size - servers, servers)
+
+    @property
+    def size(self) -> int:
+        return self.servers + self.workers
+
+    def rank_of(self, worker: int) -> int:
+        return self.servers + worker
+
+    def worker_at(self, rank: int) -> int:
+        return rank - self.servers
+
+    def workers_among(self, ranks: Iterable[int]) -> list[int]:
+        return [self.worker_at(rank) for rank in ranks if rank >= self.servers]

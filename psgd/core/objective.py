@@ -1,9 +1,12 @@
-"""What workers and run folders need of a problem. NumPy and torch problems each have an adapter."""
+"""A problem as psgd sees it: its data, its model's state, and an engine for gradients.
+
+NumPy and torch problems each have an adapter for the three.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,27 +15,30 @@ from psgd.core.layout import Layout, Vector
 Weights = dict[str, np.ndarray]
 
 
-class Objective(ABC):
-    """Holds one set of named weights of its own, and computes at flat vectors once it is bound to them."""
+class Data(Protocol):
+    samples: int
+
+    def fingerprint(self) -> dict[str, str]:
+        """A digest of each part."""
+
+    def labels(self) -> np.ndarray:
+        """Each row's label, for partitions."""
+
+
+class ModelState(ABC):
+    """The problem's own named weights, and where they lie in a flat vector."""
 
     layout: Layout
-    samples: int
-    evaluation_batch: int
-    settings: Mapping[str, Any] = {}  # a library's global ones, which hold while the objective is borrowed
-    uses_global_generators = True
-    is_counting = False  # whether `count` is wanted of training jobs too, and not of evaluations alone
-    takes_shortcuts = True  # whether faster code may stand in for the user's own
 
     @abstractmethod
     def weights(self) -> Weights:
-        """The problem's own weights, as a run folder saves them. They may be views."""
+        """As a run folder saves them. They may be views."""
 
     def copy_of_weights(self) -> Weights:
         return {name: array.copy() for name, array in self.weights().items()}
 
     @abstractmethod
-    def load(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Replace the problem's own weights."""
+    def load(self, weights: Mapping[str, np.ndarray]) -> None: ...
 
     @abstractmethod
     def pack(self, x: Vector) -> None:
@@ -42,70 +48,68 @@ class Objective(ABC):
     def unpack(self, x: Vector) -> None:
         """Copy `x` into the problem's own weights."""
 
-    @abstractmethod
-    def fingerprint(self) -> dict[str, str]:
-        """A digest of each part of the data."""
-
-    @abstractmethod
-    def labels(self) -> np.ndarray:
-        """Each row's label, for partitions."""
-
-    @abstractmethod
-    def bind(self, read: Vector, result: Vector) -> None:
-        """From now on compute at `read`, into `result`."""
-
-    @abstractmethod
-    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
-        """Write the rows' mean gradient, change the result's buffers in place, and return the mean loss."""
-
-    def count(self, rows: np.ndarray) -> float:
-        """How many terms the last loss, which was of these rows, is the mean of."""
-        return len(rows)
-
-    @abstractmethod
-    def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
-        """An evaluation's figures other than the loss and the gradient's norm on these training rows.
-
-        `briefly` asks for no more test rows than that.
-        """
-
     def structure(self) -> dict[str, str]:
-        """How each part of the model takes part in training, by name, beyond its shape."""
+        """How each part of the model takes part in training, by name."""
         return {}
 
-    def check_batch_size(self, rows: int) -> None:  # noqa: B027
-        """Refuse now an epoch's short batch that the model would fail on."""
-
-    def unsaved_state(self) -> Weights:
+    def unsaved(self) -> Weights:
         """Arrays that the problem computes with and that are no weights. Ranks must agree on them too."""
         return {}
 
-    def load_unsaved_state(self, arrays: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+    def load_unsaved(self, arrays: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         pass
-
-    def seed(self, seed: int) -> None:  # noqa: B027
-        """Seed any global generator beside those of NumPy and `random`."""
-
-    def place(self, worker_on_host: int) -> str:
-        """Choose this worker's device, and return its name."""
-        return "cpu"
-
-    @abstractmethod
-    def borrowed(self) -> AbstractContextManager[None]:
-        """Around all computing: afterwards the user's objects are as they were, and nothing is bound."""
 
     @abstractmethod
     def traceless(self) -> AbstractContextManager[None]:
         """Around a pass of psgd's own, which must not advance a counter that the user's code keeps."""
 
-    @contextmanager
-    def showing(self) -> Iterator[None]:
+    def showing(self) -> AbstractContextManager[None]:
         """Around a callback, whose `model.eval()` or `model.train()` does not last."""
-        yield
+        return nullcontext()
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        yield
+
+class Engine(ABC):
+    """Computes at flat vectors, while it is bound to them."""
+
+    evaluation_batch: int
+    device = "cpu"
+    uses_global_generators = True
+
+    @abstractmethod
+    def bound(self, read: Vector, result: Vector) -> AbstractContextManager[None]:
+        """Compute at `read`, into `result`. Afterwards the user's objects are as they were."""
+
+    @abstractmethod
+    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        """Write the rows' mean gradient, change the result's state in place, and return the mean loss."""
+
+    def count(self, rows: np.ndarray) -> float:
+        """How many terms an evaluation's last loss, which was of these rows, is the mean of."""
+        return len(rows)
+
+    @abstractmethod
+    def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
+        """An evaluation's metrics other than the loss and the gradient's norm on these training rows.
+
+        `briefly` asks for no more test rows than that.
+        """
+
+    def seed(self, seed: int) -> None:  # noqa: B027
+        """Seed any global generator beside those of NumPy and `random`."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def check_batch_size(self, rows: int) -> None:  # noqa: B027
+        """Before it is bound: refuse an epoch's short batch that the model would fail on."""
+
+
+class Objective(NamedTuple):
+    data: Data
+    state: ModelState
+    # A worker's engine, given its place among its host's workers. For None, a plain one on the CPU, for trials.
+    engine: Callable[[int | None], Engine]
+    settings: Mapping[str, Any]  # a library's global ones, which hold while an engine is bound
 
 
 @contextmanager

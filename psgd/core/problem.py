@@ -8,7 +8,7 @@ import numpy as np
 
 from psgd.core.fingerprint import digest
 from psgd.core.layout import Layout, Segment, Vector
-from psgd.core.objective import Objective, Weights, attributes_kept
+from psgd.core.objective import Engine, ModelState, Objective, Weights, attributes_kept
 from psgd.core.randomness import Purpose, Streams
 from psgd.errors import InputError
 from psgd.options.parsing import checked, whole
@@ -21,7 +21,7 @@ class Problem(Protocol):
     A problem may also have:
 
     - `defaults`, a dict of options such as `batch_size`, `lr` and `epochs`;
-    - `evaluate(x)`, which returns more figures for each evaluation, such as `test_accuracy`;
+    - `evaluate(x)`, which returns more metrics for each evaluation, such as `test_accuracy`;
     - `evaluation_batch`, the rows that an evaluation may take at once, if that is more than a job does;
     - `labels`, one for each row, which partitions by label need;
     - `fingerprint()`, a dict of whatever identifies the data, if its public arrays do not;
@@ -40,12 +40,13 @@ class Problem(Protocol):
         raise NotImplementedError("a psgd.Problem needs gradient(x, rows, rng, out)")
 
 
-class NumpyObjective(Objective):
-    def __init__(self, problem: Problem, batch_size: int, seed: int) -> None:
-        self.problem = problem
-        self.evaluation_batch = checked("evaluation_batch", whole(1), getattr(problem, "evaluation_batch", batch_size))
-        self.samples = checked("a problem's samples", whole(0), problem.samples)
-        self.uses_global_generators = getattr(problem, "uses_global_generators", True)
+def numpy_objective(problem: Problem, batch_size: int, seed: int) -> Objective:
+    return Objective(_Rows(problem), _Iterate(problem, seed), lambda place: _OwnGradient(problem, batch_size), {})
+
+
+class _Iterate(ModelState):
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self._problem = problem
         first = np.asarray(problem.initial(Streams(seed, Purpose.INITIAL).at()))
         if first.ndim != 1 or not first.size or first.dtype.kind not in "fiu":
             raise InputError(f"initial() must return a vector of real numbers, not {first.dtype}{list(first.shape)}")
@@ -64,36 +65,45 @@ class NumpyObjective(Objective):
     def unpack(self, x: Vector) -> None:
         self._own[:] = x.parameters
 
+    def traceless(self) -> AbstractContextManager[None]:
+        return attributes_kept([self._problem])
+
+
+class _Rows:
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self.samples = problem, checked("a problem's samples", whole(0), problem.samples)
+
     def fingerprint(self) -> dict[str, str]:
-        if hasattr(self.problem, "fingerprint"):
-            parts = self.problem.fingerprint()
+        if hasattr(self._problem, "fingerprint"):
+            parts = self._problem.fingerprint()
         else:
-            attributes = getattr(self.problem, "__dict__", {}).items()
+            attributes = getattr(self._problem, "__dict__", {}).items()
             parts = {name: part for name, part in attributes if name[0] != "_" and hasattr(part, "shape")}
         return {"samples": str(self.samples)} | {name: digest(part) for name, part in parts.items()}
 
     def labels(self) -> np.ndarray:
-        labels = np.asarray(getattr(self.problem, "labels", None))
+        labels = np.asarray(getattr(self._problem, "labels", None))
         if labels.shape != (self.samples,):
             raise InputError("a partition by label needs a problem with `labels`, one for each row")
         return labels
 
+
+class _OwnGradient(Engine):
+    def __init__(self, problem: Problem, batch_size: int) -> None:
+        self._problem, self.uses_global_generators = problem, getattr(problem, "uses_global_generators", True)
+        self.evaluation_batch = checked("evaluation_batch", whole(1), getattr(problem, "evaluation_batch", batch_size))
+
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def bound(self, read: Vector, result: Vector) -> Iterator[None]:
+        self._x, self._out = read.parameters[:], result.parameters
+        self._x.flags.writeable = False
         try:
             yield
         finally:
-            self._x = self._out = self._own
-
-    def traceless(self) -> AbstractContextManager[None]:
-        return attributes_kept([self.problem])
-
-    def bind(self, read: Vector, result: Vector) -> None:
-        self._x, self._out = read.parameters[:], result.parameters
-        self._x.flags.writeable = False
+            del self._x, self._out
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
-        loss = self.problem.gradient(self._x, rows, rng, self._out)
+        loss = self._problem.gradient(self._x, rows, rng, self._out)
         try:
             return float(loss)
         except TypeError:
@@ -102,4 +112,4 @@ class NumpyObjective(Objective):
             ) from None
 
     def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
-        return self.problem.evaluate(self._x) if hasattr(self.problem, "evaluate") else {}
+        return self._problem.evaluate(self._x) if hasattr(self._problem, "evaluate") else {}

@@ -28,7 +28,8 @@ class Arrival:
 class Update:
     """What a rule knows of the update that it is about to make."""
 
-    lr: float
+    lr: float  # the step size: the option's, times `factor`
+    factor: float  # from the schedule and the rule's scales; an optimizer applies it to step sizes of its own
     version: int
     samples: int
     worker: int  # whose result completed the update
@@ -70,9 +71,9 @@ class Rule:
     def observe(self, evaluation: Mapping[str, float]) -> None:
         """Called when an evaluation comes back. When that is depends on timing, so a replay skips it."""
 
-    def effective_lr(self, lr: float) -> float:
-        """The step size to report, for a rule that has one of its own."""
-        return lr
+    def own_lr(self) -> float | None:
+        """The step size that `update.factor` multiplies, for a rule that has one of its own."""
+        return None
 
     def evaluated_weights(self) -> np.ndarray | None:
         """The vector to evaluate and save, for a method that takes its gradients at another."""

@@ -26,16 +26,17 @@ from psgd.core.job import Job
 class Scheduler:
     """Keeps no bound: every result joins the open update as it arrives."""
 
-    def __init__(self, workers: int, aggregate: int, own_rows: bool = False) -> None:
+    def __init__(self, workers: int, aggregate: int, own_rows: bool = False, depth: int = 1) -> None:
+        """A worker holds up to `depth` jobs at once, and stands in `free` once for each that it has room for."""
         self.workers, self.aggregate = workers, aggregate
         self.version = 0
         self.filled = 0  # results in the open update
         self.fence = 0
         self.next_number = 0
-        self.undecided: dict[int, Job] = {}  # by worker
-        self.free = [(worker - workers, worker) for worker in range(workers)]  # a heap, by arrival
-        # Where reads can be older than the current version, this gives the one that a worker would read.
-        self.visible: Callable[[int], int] | None = None
+        self.undecided: dict[Job, None] = {}  # in the order that they started
+        self.free = [
+            (place - workers * depth, place % workers) for place in range(workers * depth)
+        ]  # a heap, by arrival
         self._arrivals = 0
         self._returned: deque[Job] = deque()  # to be handed out again
         self._put_off: list[Job] = []  # returned jobs that the fence has no room for
@@ -61,20 +62,22 @@ class Scheduler:
         """Start no more jobs than those under way need."""
         self.fence = min(self.fence, self.next_number)
 
-    def start(self) -> Job | None:
+    def start(self, visible: Callable[[int], int] | None = None) -> Job | None:
+        """Where a read can be older than the current version, `visible` gives the one that a worker would read."""
         if not self.free:
             return None
         again = self._job_to_repeat() if self._returned else None
         if again is None and self.next_number >= self.fence:
             return None
         worker = again.worker if again and self._turns else self.free[0][1]
-        read_version = self.version if self.visible is None else self.visible(worker)
+        read_version = self.version if visible is None else visible(worker)
         if not self._may_start(read_version):
             return None
         if worker == self.free[0][1]:
             heappop(self.free)
         else:
-            self.retire(worker)
+            self.free.remove(min(entry for entry in self.free if entry[1] == worker))
+            heapify(self.free)
         if again:
             self._returned.remove(again)
             number, turn = again.number, again.turn
@@ -84,14 +87,15 @@ class Scheduler:
             if self._turns:
                 turn = self._turns[worker]
                 self._turns[worker] += 1
-        job = self.undecided[worker] = Job(number, turn, worker, read_version)
+        job = Job(number, turn, worker, read_version)
+        self.undecided[job] = None
         self._book(job)
         return job
 
     def arrive(self, job: Job) -> Job | None:
         """The job, if its result joins the open update now."""
         job.arrival = self._arrivals = self._arrivals + 1
-        if self.undecided.get(job.worker) is not job:
+        if job not in self.undecided:
             heappush(self.free, (job.arrival, job.worker))
             return None
         return self._accept(job) if self._has_place_for(job) else None
@@ -107,7 +111,7 @@ class Scheduler:
 
     def lose(self, job: Job) -> None:
         """Hand the job out again. Its worker stays out until it answers."""
-        del self.undecided[job.worker]
+        del self.undecided[job]
         self._returned.append(job)
         self._just_dropped.add(job.worker)
 
@@ -124,15 +128,10 @@ class Scheduler:
         self._arrivals += 1
         heappush(self.free, (self._arrivals, worker))
 
-    def retire(self, worker: int) -> None:
-        """Take this worker off the free list, if it is there."""
-        self.free[:] = [entry for entry in self.free if entry[1] != worker]
-        heapify(self.free)
-
     def save_state(self) -> dict[str, Any]:
         """Valid between updates. Jobs under way are saved as not yet started."""
         unapplied = sorted(
-            (job.number, job.turn, job.worker) for job in (*self.undecided.values(), *self._returned, *self._put_off)
+            (job.number, job.turn, job.worker) for job in (*self.undecided, *self._returned, *self._put_off)
         )
         return {
             "version": self.version,
@@ -158,7 +157,7 @@ class Scheduler:
         return self._returned[0]
 
     def _accept(self, job: Job) -> Job:
-        del self.undecided[job.worker]
+        del self.undecided[job]
         self._unbook(job)
         self.filled += 1
         self._just_dropped.discard(job.worker)
@@ -186,26 +185,28 @@ class WaitScheduler(Scheduler):
     join an earlier update that has a place which nobody has reserved; otherwise it is held.
     """
 
-    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int, lag: int = 0) -> None:
+    def __init__(
+        self, workers: int, aggregate: int, own_rows: bool, max_delay: int, lag: int = 0, depth: int = 1
+    ) -> None:
         """`lag` is how far a read may usually trail the version without making its job wait."""
-        super().__init__(workers, aggregate, own_rows)
+        super().__init__(workers, aggregate, own_rows, depth)
         self.max_delay = max_delay
         # The latest first ticket that still lets all workers start, so that each has the most time.
-        self._ticket = max(0, (max_delay - lag) * aggregate - workers + 1)
+        self._ticket = max(0, (max_delay - lag) * aggregate - workers * depth + 1)
         self._reserved: dict[int, int] = {}  # places, by update
-        self._held: OrderedDict[int, Job] = OrderedDict()  # by worker, in order of arrival
-        self._held_by_update: defaultdict[int, dict[int, Job]] = defaultdict(dict)
+        self._held: OrderedDict[Job, None] = OrderedDict()  # in order of arrival
+        self._held_by_update: defaultdict[int, dict[Job, None]] = defaultdict(dict)
 
     def next_held(self) -> Job | None:
         if not self._held:
             return None
         if self.filled + self._reserved.get(self.version, 0) < self.aggregate:
-            job = next(iter(self._held.values()))
+            job = next(iter(self._held))
         elif self.version in self._held_by_update:
-            job = next(iter(self._held_by_update[self.version].values()))
+            job = next(iter(self._held_by_update[self.version]))
         else:
             return None
-        del self._held[job.worker]
+        del self._held[job]
         _discard(self._held_by_update, job.ticket // self.aggregate, job)
         return self._accept(job)
 
@@ -217,16 +218,16 @@ class WaitScheduler(Scheduler):
 
     def lose(self, job: Job) -> None:
         super().lose(job)
-        self._held.pop(job.worker, None)
+        self._held.pop(job, None)
         self._ticket -= 1
         self._reserved.clear()
         self._held_by_update.clear()
-        for other in self.undecided.values():
+        for other in self.undecided:
             other.ticket -= other.ticket > job.ticket
             due = other.ticket // self.aggregate
             self._reserved[due] = self._reserved.get(due, 0) + 1
-        for other in self._held.values():
-            self._held_by_update[other.ticket // self.aggregate][other.worker] = other
+        for other in self._held:
+            self._held_by_update[other.ticket // self.aggregate][other] = None
 
     def load_state(self, state: dict[str, Any]) -> None:
         super().load_state(state)
@@ -239,7 +240,7 @@ class WaitScheduler(Scheduler):
         due = job.ticket // self.aggregate
         if due == self.version or self.filled + self._reserved.get(self.version, 0) < self.aggregate:
             return True
-        self._held[job.worker] = self._held_by_update[due][job.worker] = job
+        self._held[job] = self._held_by_update[due][job] = None
         return False
 
     def _book(self, job: Job) -> None:
@@ -257,14 +258,14 @@ class WaitScheduler(Scheduler):
 class DropScheduler(Scheduler):
     """Keeps the bound without stalling a fast worker: a job is dropped once it could only arrive too late."""
 
-    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int) -> None:
-        super().__init__(workers, aggregate, own_rows)
+    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int, depth: int = 1) -> None:
+        super().__init__(workers, aggregate, own_rows, depth)
         self.max_delay = max_delay
-        self._readers: defaultdict[int, dict[int, Job]] = defaultdict(dict)  # by version read
+        self._readers: defaultdict[int, dict[Job, None]] = defaultdict(dict)  # by version read
 
     def advance(self) -> Sequence[Job]:
         super().advance()
-        late = list(self._readers.get(self.version - self.max_delay - 1, {}).values())
+        late = list(self._readers.get(self.version - self.max_delay - 1, ()))
         for job in late:
             self.lose(job)
         return late
@@ -277,7 +278,7 @@ class DropScheduler(Scheduler):
         return self.version <= read_version + self.max_delay
 
     def _book(self, job: Job) -> None:
-        self._readers[job.read_version][job.worker] = job
+        self._readers[job.read_version][job] = None
 
     def _unbook(self, job: Job) -> None:
         _discard(self._readers, job.read_version, job)
@@ -316,7 +317,7 @@ class RoundScheduler(Scheduler):
         return False
 
 
-def _discard(groups: dict[int, dict[int, Job]], key: int, job: Job) -> None:
-    del groups[key][job.worker]
+def _discard(groups: dict[int, dict[Job, None]], key: int, job: Job) -> None:
+    del groups[key][job]
     if not groups[key]:
         del groups[key]

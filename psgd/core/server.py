@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
-from psgd.core.codecs import round_to_wire
-from psgd.core.figures import checked_figures
+from psgd.core.codecs import EXACT, Codec
 from psgd.core.job import Job
 from psgd.core.layout import Vector
+from psgd.core.metrics import checked_metrics
 from psgd.core.plain_state import check_fit, restored_attributes, saved_attributes
 from psgd.core.rule import Arrival, Rule, Update, overrides, undeclared_state
 from psgd.core.step_sizes import Schedule
@@ -41,7 +41,7 @@ class Server:
         aggregate: int,
         jobs_per_epoch: int,
         max_norm: float | None = None,
-        narrow_wire: bool = False,
+        codec: Codec = EXACT,
     ) -> None:
         self.x, self.rule, self.stepper = x, rule, stepper
         self.version = 0
@@ -52,10 +52,10 @@ class Server:
         for each in self._rules:
             each.state = each.initial_state(x.values)
         self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale")
-        self._rounds_reads = narrow_wire and rule.needs_read
+        self._codec = codec
         self._sum = Vector(x.layout) if aggregate > 1 else None
         self._mean = x  # of the open update; a lone result is used where it lies
-        self._update = Update(lr, 0, 0, 0, x.marks)
+        self._update = Update(lr, 1.0, 0, 0, 0, x.marks)
         self.open_results = 0
         self._weight = self._count = 0.0
         self._is_counted = self._sum is not None and len(x.count) > 0
@@ -67,7 +67,8 @@ class Server:
     @property
     def lr(self) -> float:
         """The next update's step size, before any rule scales it."""
-        return self._lr * self._schedule(self.version, self.applied // self.jobs_per_epoch)
+        own, factor = self.stepper.own_lr(), self._schedule(self.version, self.applied // self.jobs_per_epoch)
+        return (self._lr if own is None else own) * factor
 
     def take(self, job: Job, result: Vector, read: Vector) -> None:
         """Add a result to the open update. With `aggregate` 1, `result` must stay as it is until `update`."""
@@ -78,8 +79,8 @@ class Server:
         if self._sees_arrivals:
             if self._sum is not None and not self.open_results:
                 self._rule_before = copy.deepcopy(self.rule.save_state())
-            if self._rounds_reads:
-                round_to_wire(read.values)
+            if self.rule.needs_read:
+                self._codec.round(read.values)
             arrival = Arrival(
                 job.number, job.worker, self._workers, self.version, self.version - job.read_version,
                 job.samples, self.x.values, read.values if self.rule.needs_read else None,
@@ -100,7 +101,8 @@ class Server:
         if self._max_norm is not None:
             _clip(mean.values, self._max_norm)
         epoch = self.applied // self.jobs_per_epoch
-        update.lr = self._lr * self._schedule(self.version, epoch) * (self._weight / self._count if self._count else 1)
+        scheduled, scale = self._schedule(self.version, epoch), self._weight / self._count if self._count else 1
+        update.lr, update.factor = self._lr * scheduled * scale, scheduled * scale
         update.version, update.marks = self.version, mean.marks
         self.stepper.step(self.x.values, mean.values, update)
         if mean.has_state:
@@ -126,11 +128,11 @@ class Server:
         shown.values[:], shown.state[:] = values, self.x.state
         return shown
 
-    def figures(self) -> dict[str, float]:
-        figures: dict[str, float] = {}
+    def metrics(self) -> dict[str, float]:
+        metrics = {"lr": self.lr}
         for rule in self._rules:
-            figures |= checked_figures("a rule's figures()", rule.figures())
-        return figures
+            metrics |= checked_metrics("a rule's figures()", rule.figures())
+        return metrics
 
     def observe(self, evaluation: Mapping[str, float]) -> None:
         for rule in self._rules:

@@ -2,10 +2,10 @@
 
 import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from psgd.errors import InputError
-from psgd.options.parsing import build_from_spec, keywords, positive, real
+from psgd.options.parsing import build_from_spec, positive, real
 
 Schedule = Callable[[int, int], float]
 _factor = real("a factor of at most 1,000", lambda gamma: gamma <= 1000)  # or it overflows before the run diverges
@@ -68,16 +68,17 @@ def _power(updates: int | None, p: float) -> Schedule:
     return lambda version, epoch: (epoch + 1) ** -p
 
 
-def _corollary(updates: int | None, *, lr: float) -> Schedule:
+def _theorem4(updates: int | None, gamma: float | None = None) -> Schedule:
     return _constant(updates)
 
 
-def _theorem4(updates: int | None, gamma: float | None = None, *, lr: float) -> Schedule:
+def _theorem6(updates: int | None, c: float | None = None) -> Schedule:
+    """Its cap, until `after_knee` takes over."""
     return _constant(updates)
 
 
-def _theorem6(updates: int | None, c: float | None = None, *, lr: float, knee: float) -> Schedule:
-    """min(cap, 10c² / (n t)): `lr` is the cap, and `knee` the epoch at which the two meet."""
+def after_knee(knee: float) -> Schedule:
+    """Theorem 6's min(cap, 10c² / (n t)): `lr` is the cap, and `knee` the epoch at which the two meet."""
     return lambda version, epoch: min(1.0, knee / (epoch + 1))
 
 
@@ -87,13 +88,6 @@ def _known(updates: int | None, name: str) -> int:
     return updates
 
 
-# These choose `lr` too. Before a run starts, their numbers are written into the spec: see `settled`.
-_FROM_THEOREMS: dict[str, Callable[..., Schedule]] = {
-    "corollary2": _corollary,
-    "corollary4": _corollary,
-    "theorem4": _theorem4,
-    "theorem6": _theorem6,
-}
 SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "constant": _constant,
     "fixed": _constant,
@@ -107,7 +101,10 @@ SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "warmup": _warmup,
     "exponential": _exponential,
     "power": _power,
-    **_FROM_THEOREMS,
+    "corollary2": _constant,
+    "corollary4": _constant,
+    "theorem4": _theorem4,
+    "theorem6": _theorem6,
 }
 
 
@@ -127,29 +124,3 @@ _POWERS: dict[str, Callable[..., float | None]] = {
     "power": lambda p: float(p),
     "theorem6": lambda *given, **numbers: 1.0,
 }
-
-
-def from_theorem(spec: str) -> bool:
-    return spec.partition(":")[0] in _FROM_THEOREMS
-
-
-def settled(spec: str, numbers: Mapping[str, float]) -> str:
-    """A theorem's spec followed by the numbers that it came to, `lr` first: `theorem4:0.5,lr=0.01`."""
-    name, _, arguments = spec.partition(":")
-    words = [arguments, *(f"{key}={float(number)!r}" for key, number in numbers.items())]
-    return f"{name}:{','.join(filter(None, words))}"
-
-
-def settled_numbers(spec: str) -> dict[str, float]:
-    """What `settled` added; nothing for any other spec."""
-    _, found, rest = spec.partition("lr=")
-    if not (found and from_theorem(spec)):
-        return {}
-    schedule(spec, None)  # refuses a spec that was written by hand, and wrongly
-    return keywords([word.strip() for word in (found + rest).split(",") if "=" in word])
-
-
-def settles(saved: str, spec: str) -> bool:
-    """Whether `saved` is what `spec` came to in an earlier run."""
-    numbers = settled_numbers(saved)
-    return bool(numbers) and settled(spec, numbers) == saved

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from psgd.core.codecs import bfloat16, round_to_wire
-from psgd.core.figures import checked_figures
+from psgd.core.codecs import EXACT, Codec
 from psgd.core.layout import Vector
-from psgd.core.objective import Objective
+from psgd.core.metrics import checked_metrics
+from psgd.core.objective import Engine, Objective
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
 
@@ -19,33 +19,25 @@ _EVALUATION_STREAM = 2**64 - 1
 class Worker:
     def __init__(
         self,
-        objective: Objective,
+        engine: Engine,
         sampler: Sampler,
         evaluation_rows: np.ndarray,
         seed: int,
-        narrow_wire: bool = False,
+        codec: Codec = EXACT,
         brief_start: bool = False,
     ) -> None:
         """Under `brief_start` the evaluation of version 0 takes only a part of the test data."""
-        self._narrow_wire, self._brief_start = narrow_wire, brief_start
-        if narrow_wire:
-            bfloat16()  # loaded now, and not within the first job
-        self.objective, self.sampler = objective, sampler
-        self._evaluation_rows = evaluation_rows
+        self.engine, self.sampler = engine, sampler
+        self._evaluation_rows, self._codec, self._brief_start = evaluation_rows, codec, brief_start
         self._streams = Streams(seed, Purpose.JOB)
         self._own_rows = len(sampler.shards) > 1
 
     @contextmanager
     def working(self, read: Vector, result: Vector) -> Iterator[None]:
         """Compute at `read` into `result`. Afterwards the caller's model and generators are as they were."""
+        self.read, self.result = read, result
         # An overflow is reported once, as divergence, and not as a warning from each worker.
-        with (
-            global_generators_kept(),
-            self.objective.borrowed(),
-            np.errstate(over="ignore", invalid="ignore"),
-        ):
-            self.read, self.result = read, result
-            self.objective.bind(read, result)
+        with global_generators_kept(), np.errstate(over="ignore", invalid="ignore"), self.engine.bound(read, result):
             yield
 
     def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
@@ -54,43 +46,51 @@ class Worker:
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
-        if self._narrow_wire:
-            round_to_wire(self.read.values)
-        loss = self.objective.gradient(rows, self._start_stream(number))
-        if self._narrow_wire:
-            round_to_wire(result.values)
+        if not self._codec.is_exact:
+            self._codec.round(self.read.values)
+        loss = self.engine.gradient(rows, self._start_stream(number))
+        if not self._codec.is_exact:
+            self._codec.round(result.values)
         if result.has_state:
             result.state_since(self.read)
-        if self.objective.is_counting:
-            result.count[:] = self.objective.count(rows)
         return len(rows), result.loss_if_finite(loss)
 
     def evaluate(self, version: int) -> dict[str, float]:
-        with self.objective.evaluating():
-            figures = self.training_figures()
-            further = self.objective.measure(self._evaluation_rows, briefly=self._brief_start and version == 0)
-        return figures | checked_figures("evaluate()", further)
+        with self.engine.evaluating():
+            metrics = self.training_metrics()
+            further = self.engine.measure(self._evaluation_rows, briefly=self._brief_start and version == 0)
+        return metrics | checked_metrics("evaluate()", further)
 
-    def training_figures(self) -> dict[str, float]:
+    def training_metrics(self) -> dict[str, float]:
         """Every evaluation draws the same random numbers, so that a curve shows the weights' change alone."""
-        objective, rows = self.objective, self._evaluation_rows
+        engine, rows = self.engine, self._evaluation_rows
         self.result.state[:] = self.read.state
         rng = self._start_stream(_EVALUATION_STREAM)
         gradient, loss, total = self.result.parameters, 0.0, 0.0
         mean = np.zeros_like(gradient)
-        with objective.evaluating():
-            for start in range(0, len(rows), objective.evaluation_batch):
-                batch = rows[start : start + objective.evaluation_batch]
-                batch_loss = objective.gradient(batch, rng)
-                share = objective.count(batch) / len(rows)
+        with engine.evaluating():
+            for start in range(0, len(rows), engine.evaluation_batch):
+                batch = rows[start : start + engine.evaluation_batch]
+                batch_loss = engine.gradient(batch, rng)
+                share = engine.count(batch) / len(rows)
                 gradient *= share
                 mean += gradient
                 loss, total = loss + share * batch_loss, total + share
         return {"loss": loss / (total or 1), "grad_norm": math.sqrt(mean.dot(mean)) / (total or 1)}
 
     def _start_stream(self, number: int) -> np.random.Generator:
-        if self.objective.uses_global_generators:
+        if self.engine.uses_global_generators:
             seed = self._streams.small_seed(number)
             seed_global_generators(seed)
-            self.objective.seed(seed)
+            self.engine.seed(seed)
         return self._streams.at(number)
+
+
+@contextmanager
+def trial_worker(objective: Objective, rows: np.ndarray, seed: int) -> Iterator[Worker]:
+    """One whose every job is these rows, at the problem's own weights, by the user's code as it is."""
+    worker = Worker(objective.engine(None), Sampler([rows], len(rows), "ig", seed), rows, seed)
+    read, result = Vector(objective.state.layout), Vector(objective.state.layout)
+    objective.state.pack(read)
+    with objective.state.traceless(), worker.working(read, result):
+        yield worker

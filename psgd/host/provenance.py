@@ -4,20 +4,16 @@ import functools
 import importlib
 import platform
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from psgd.assembly.spec import Plan
 from psgd.host.threads import Threads
-from psgd.problems.loading import is_torch_problem
 from psgd.version import VERSION
 
 
-def libraries(plan: Plan) -> dict[str, str]:
-    """Those whose arithmetic the run depends on."""
-    names = ["numpy", "scipy", *["torch"] * (is_torch_problem(plan.problem) or not plan.options.plain_sgd)]
-    names += ["numba"] * plan.options.shuffling_momentum
-    found = {name: str(importlib.import_module(name).__version__) for name in names}
+def versions(libraries: Iterable[str]) -> dict[str, str]:
+    found = {name: str(importlib.import_module(name).__version__) for name in libraries}
     return {"psgd": VERSION, "python": platform.python_version()} | found
 
 

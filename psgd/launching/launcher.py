@@ -18,8 +18,7 @@ from typing import Any
 
 import psutil
 
-from psgd.assembly.probing import Probe
-from psgd.assembly.spec import Plan
+from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
 from psgd.host.mpich_memory import StartUpWatch
@@ -27,7 +26,7 @@ from psgd.launching.mpiexec import Mpiexec
 from psgd.runs.run import load_run
 from psgd.runs.writer import mark_ended
 from psgd.runtimes.outcome import Outcome
-from psgd.runtimes.watcher import Watcher, in_parent
+from psgd.runtimes.watcher import Watcher
 
 MAX_OWN_WORKERS = 256
 _LONGEST_FOLDER = 80  # bytes; a socket's whole path has about 100
@@ -36,17 +35,13 @@ _SECONDS_TO_SAVE = 60.0  # after Ctrl-C; a second one does not wait
 _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
 
 
-def launch(plan: Plan, parcel: int, probe: Probe | None, watcher: Watcher) -> Outcome:
-    """Run on `workers` + 1 new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
-    options = plan.options
-    if options.workers > MAX_OWN_WORKERS:
+def launch(program: str, spec: Spec, pickled: int, config: dict[str, Any], watcher: Watcher) -> Outcome:
+    """Run the module `program` on new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
+    if spec.options.workers > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
-    # What took a trial or an estimate to settle, rank 0 need not settle again.
-    settled = {name: getattr(options, name) for name in ("workers", "memory_format", "lr_schedule", "eval_samples")}
-    settled |= {"restarts": 0, "callback": options.callback and in_parent}
-    for restarts_left in range(options.restarts, -1, -1):
+    for restarts_left in range(spec.options.restarts, -1, -1):
         with ExitStack() as cleanup:
-            ranks = _Ranks(plan, parcel, (settled, probe), watcher, cleanup)
+            ranks = _Ranks(program, spec, pickled, config, watcher, cleanup)
             with watcher.catching_signals():
                 outcome = ranks.attend()
         if outcome:
@@ -54,7 +49,7 @@ def launch(plan: Plan, parcel: int, probe: Probe | None, watcher: Watcher) -> Ou
         if watcher.request == INTERRUPTED or not (ranks.path and restarts_left):
             break
         watcher.notice(f"{ranks.cause_of_death.splitlines()[0]}; resuming from the last checkpoint")
-        settled |= {"out": ranks.path, "resume": True}
+        config = config | {"options": config["options"] | {"out": ranks.path, "resume": True}}
     ended = Outcome(INTERRUPTED) if watcher.request == INTERRUPTED else Outcome(FAILED, ranks.cause_of_death)
     if ranks.path:
         mark_ended(ranks.path, FAILED, ended.reason or "killed before it could save")
@@ -70,10 +65,10 @@ class _Ranks:
     """The calls of one job's ranks: what each is handed, and what it tells."""
 
     def __init__(
-        self, plan: Plan, parcel: int, briefing: tuple[Any, ...], watcher: Watcher, cleanup: ExitStack
+        self, program: str, spec: Spec, pickled: int, config: dict[str, Any], watcher: Watcher, cleanup: ExitStack
     ) -> None:
-        self._plan, self._parcel, self._briefing = plan, parcel, briefing
-        self._size, self._watcher, self._cleanup = plan.options.workers + 1, watcher, cleanup
+        self._state, self._pickled, self._config = spec.objective.state, pickled, config
+        self._size, self._watcher, self._cleanup = spec.topology.size, watcher, cleanup
         self.path: str | None = None
         self.cause_of_death = ""
         self._connections: dict[Connection, int] = {}  # each one's rank
@@ -87,7 +82,7 @@ class _Ranks:
         self._listener.bind(address := os.path.join(self._folder, "s"))
         self._listener.listen(self._size)
         self._mpich_file = StartUpWatch()
-        self._job = Mpiexec(self._size, ["-P", "-m", "psgd.training.own_rank", address])
+        self._job = Mpiexec(self._size, ["-P", "-m", program, address])
         cleanup.callback(self._end)
 
     def attend(self) -> Outcome | None:
@@ -126,7 +121,7 @@ class _Ranks:
                 dead.append(self._connections.pop(source))
                 continue
             if event == "snapshot":
-                self._plan.objective.load(content)
+                self._state.load(content)
             elif event == "opened":
                 self.path = content
             elif event == "ended":
@@ -159,8 +154,8 @@ class _Ranks:
                 self._links.append(recv_handle(connection))
             self._job.add_rank(rank, pid)
             self._mpich_file.rank_called(rank, pid)
-            connection.send((sys.path, sys.argv, self._plan.name, *self._briefing))
-            for descriptor in (self._parcel, *streams):
+            connection.send((sys.path, sys.argv, self._config))
+            for descriptor in (self._pickled, *streams):
                 send_handle(connection, descriptor, pid)
             self._connections[connection] = rank
         if len(self._job.ranks) == self._size:

@@ -5,48 +5,55 @@ import pickle
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from psgd.errors import InputError
-from psgd.launching import parcel
+from psgd.launching import pickling
 from psgd.problems.loading import is_torch_problem
 
+Packed = TypeVar("Packed")
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 _PSGD = str(Path(__file__).parents[1])
 # Not all of sys.prefix, which may be /usr, or a project that is its own virtual environment.
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PSGD)
 
 
-def ship(problem: Any, name: str | None, given: Mapping[str, Any]) -> int:
-    """The descriptor of a parcel of (torch's settings, the problem or its name, the options)."""
+def ship(problem: Any, name: str | None, objects: Mapping[str, Any]) -> int:
+    """The descriptor of a pickle of (torch's settings, the problem or its name, the options that are objects)."""
     settings = None
     if is_torch_problem(problem):
         from psgd.pytorch.settings import CallersSettings
 
         settings = CallersSettings()
+    # Failing that, each rank builds a named problem, as under mpiexec.
+    fallback = None if name is None else (settings, name, objects)
     try:
-        with own_modules_by_value():
-            return parcel.pack((settings, problem, given))
+        return as_shipped(pickling.pack, (settings, problem, objects), fallback)
     except UNPICKLABLE as error:
-        reason = error
-    if name is not None:  # each rank builds it, as under mpiexec
-        return parcel.pack((settings, name, given))
-    with suppress(*UNPICKLABLE):  # what cannot be pickled may be a module's own, which an import makes again
-        return parcel.pack((settings, problem, given))
-    raise InputError(
-        f"the problem cannot be sent to the workers ({reason}); open files and connections on first use, "
-        "or start the script with mpiexec, which sends nothing"
-    )
+        raise InputError(
+            f"the problem cannot be sent to the workers ({error}); open files and connections on first use, "
+            "or start the script with mpiexec, which sends nothing"
+        ) from None
+
+
+def as_shipped(pack: Callable[[Any], Packed], value: Any, fallback: Any = None) -> Packed:
+    """With the user's modules as they are in memory, or else by their names.
+
+    What cannot be pickled may be a module's own, which an import makes again.
+    """
+    with suppress(*UNPICKLABLE), _own_modules_by_value():
+        return pack(value)
+    return pack(value if fallback is None else fallback)
 
 
 @contextmanager
-def own_modules_by_value() -> Iterator[None]:
+def _own_modules_by_value() -> Iterator[None]:
     """Imported again, a module beside the script would lose what the script has set in it."""
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [module for module in _own_modules() if module.__name__ not in registered]

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from psgd.errors import unknown
+from psgd.errors import InputError, unknown
 from psgd.options import parsing as read
+from psgd.options.algorithms import ALGORITHMS, Algorithm
 
 FORMAT_VERSION = 2  # of the run folder
 EVAL_SAMPLES = 2000
 MAX_WORKERS = 10_000
-ALGORITHMS = ("con", "incon", "hogwild", "sync", "smg", "async-smg", "local-smg")
+THEOREM_SCHEDULES = ("corollary2", "corollary4", "theorem4", "theorem6")  # these choose `lr` too
 OPTIMIZERS = ("sgd", "nesterov", "adam", "adamw", "adagrad", "rmsprop")
 LENGTHS = ("updates", "epochs", "seconds")
 
@@ -38,7 +39,7 @@ def _optimizer(value: Any) -> Any:
 class Options:
     """Build these with `resolution.resolve`, which checks them and fills in what depends on other options."""
 
-    algorithm: str = _choice("method", ALGORITHMS, "how workers read and the server updates")
+    algorithm: str = _choice("method", tuple(ALGORITHMS), "how workers read and the server updates")
     workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
     batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
     aggregate: int = _option("method", 1, read.whole(1), "M", "gradients per update")
@@ -137,39 +138,67 @@ class Options:
     # A run keeps the version that it began with, which decides how its buffers are merged and its losses weighed.
     format_version: int = _option("python", FORMAT_VERSION, read.whole(1, FORMAT_VERSION), "", "")
 
+    # What a theorem's schedule came to: `lr`, and for Theorem 6 the `knee`, the epoch at which the step leaves its cap.
+    theorem_step: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """`record` writes a theorem's numbers after its schedule, as in `theorem4:0.5,lr=0.01`."""
+        spec, found, numbers = self.lr_schedule.partition("lr=")
+        if found and self.from_theorem:
+            step = read.checked("--lr-schedule", read.keywords, (found + numbers).replace(" ", "").split(","))
+            if list(step) != ["lr", *["knee"] * spec.startswith("theorem6")]:
+                raise InputError(f"--lr-schedule {self.lr_schedule!r}: write it as {spec.rstrip(':, ')}")
+            step = {key: read.checked(f"--lr-schedule's {key}", read.not_negative, step[key]) for key in step}
+            vars(self).update(lr_schedule=spec.rstrip(":, "), theorem_step=step)
+
+    @property
+    def row(self) -> Algorithm:
+        return ALGORITHMS[self.algorithm]
+
     @property
     def synchronous(self) -> bool:
-        return self.algorithm == "sync" or self.local_epochs
+        return self.row.fence == "round"
 
     @property
     def local_epochs(self) -> bool:
-        return self.algorithm in ("smg", "local-smg")
+        return self.row.job == "epoch"
 
     @property
     def shuffling_momentum(self) -> bool:
-        return self.local_epochs or self.algorithm == "async-smg"
+        return self.row.rule in ("smg", "merge")
 
     @property
     def in_process(self) -> bool:
-        return self.simulate or self.algorithm == "smg"
+        return self.simulate or self.row.is_serial
+
+    @property
+    def from_theorem(self) -> bool:
+        return self.lr_schedule.partition(":")[0] in THEOREM_SCHEDULES
 
     @property
     def plain_sgd(self) -> bool:
         """Whether the server's step is x -= lr g, which needs no torch optimizer."""
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.lr_scheduler)
 
+    @property
+    def logs_optimizer(self) -> bool:
+        """A named optimizer without a scheduler needs no log, since the options alone rebuild it."""
+        return not isinstance(self.optimizer, str) or self.lr_scheduler is not None
+
+    @property
+    def has_built_optimizer(self) -> bool:
+        """Such a one gets the server's state at the end."""
+        return hasattr(self.optimizer, "param_groups")
+
     def record(self) -> dict[str, Any]:
         """The options as JSON. A Python object appears as its name in angle brackets."""
-        return {name: _recorded(getattr(self, name)) for name in FIELDS}
-
-    def for_workers(self) -> "Options":
-        """Without the optimizer and the Python objects, which only the server uses."""
-        steps: dict[str, Any] = {"optimizer": "sgd", "momentum": None, "weight_decay": None, "lr": self.lr or 1.0}
-        steps |= dict.fromkeys(("rule", "rule_arg", "lr_scheduler", "callback"))
-        return dataclasses.replace(self, **steps)
+        recorded = {name: _recorded(getattr(self, name)) for name in FIELDS}
+        if numbers := ",".join(f"{key}={float(number)!r}" for key, number in self.theorem_step.items()):
+            recorded["lr_schedule"] += ("," if ":" in self.lr_schedule else ":") + numbers
+        return recorded
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+FIELDS = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 PROBLEM_OPTIONS = tuple(name for name, field in FIELDS.items() if field.metadata["group"] == "problem")
 
 

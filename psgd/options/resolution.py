@@ -13,23 +13,26 @@ _LIKE_SGD = ("sgd", "nesterov")  # the others need far smaller steps
 
 
 def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None) -> Options:
-    """What the user gave, over the problem's own defaults, over ours."""
-    given = check(given)
+    """What the user gave, over the problem's own defaults, over ours. `given` has been through `check`."""
     defaults = read.checked("a problem's defaults", read.instance(Mapping, "a dict of options"), problem_defaults or {})
-    values = _fitting(check(defaults), given) | given
+    values = _fitting(check(defaults), given) | dict(given)
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
-    if not isinstance(values.get("optimizer", "sgd"), str):
-        values["lr"] = None
     options = Options(**values)
-    if options.shuffling_momentum:
-        options = dataclasses.replace(options, **_for_smg(options, given))
+    if options.from_theorem or not isinstance(options.optimizer, str):
+        options = dataclasses.replace(options, lr=options.theorem_step.get("lr"))
+    options = _for_smg(options, given)
     _refuse_conflicts(options, given)
     if options.synchronous:
         return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
     if "max_delay" not in values:
         return dataclasses.replace(options, max_delay=_default_bound(options))
     return options
+
+
+def refuse_conflicts(given: Mapping[str, Any]) -> None:
+    """Those that show before the problem is loaded, which may take long."""
+    _refuse_conflicts(_for_smg(Options(**given), given), given)
 
 
 def _fitting(defaults: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,20 +53,24 @@ def _fitting(defaults: dict[str, Any], given: Mapping[str, Any]) -> dict[str, An
     return adaptive | {name: value for name, value in defaults.items() if name not in replaced}
 
 
-def _for_smg(options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the SMG algorithms change. A problem's defaults that do not suit them give way."""
-    changes = {name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given}
+def _for_smg(options: Options, given: Mapping[str, Any]) -> Options:
+    """With what the SMG algorithms change. A problem's defaults that do not suit them give way."""
+    if not options.shuffling_momentum:
+        return options
+    changes: dict[str, Any] = {
+        name: FIELDS[name].default for name in ("optimizer", "momentum", "weight_decay") if name not in given
+    }
     if options.sampling == "iid" and "sampling" not in given:
         changes["sampling"] = "rr"
     if options.lr_schedule.startswith("warmup") and "lr_schedule" not in given:
         changes["lr_schedule"] = "constant"  # it would count epochs
-    if options.algorithm == "smg":
+    if options.row.is_serial:
         changes |= {"workers": 1, "partition": "shared"}
-    if options.algorithm == "local-smg" and options.partition == "shared":
+    elif options.local_epochs and options.partition == "shared":
         changes["partition"] = "iid"
     if options.local_epochs and options.epochs and "epochs" not in given:
         changes["epochs"] = float(math.ceil(options.epochs))
-    return changes
+    return dataclasses.replace(options, **changes)
 
 
 def imposed_delay(spec: str) -> tuple[int, int]:
@@ -98,6 +105,9 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
     refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
            "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
     refuse(options.sampling == "iid" and options.batch_size > 10**8, "--sampling iid draws at most 10⁸ rows a batch")
+    if options.from_theorem:
+        is_own = given.get("lr") in (None, options.theorem_step.get("lr"))
+        refuse(not is_own, f"--lr-schedule {options.lr_schedule} chooses the step size itself; leave --lr out")
     refuse(options.rule_arg and not options.rule, "--rule-arg needs --rule")
     refuse(options.resume and not options.out, "--resume needs --out, the folder of the run")
     if options.synchronous:
@@ -124,9 +134,9 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
             f"--delay {options.delay} would break --max-delay {bound}",
         )
     if options.write != "all":
-        refuse(algorithm != "incon", f"--write {options.write} needs --algorithm incon")
+        refuse(options.row.read != "blocks", f"--write {options.write} needs --algorithm incon")
         refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")
-    if algorithm == "hogwild":
+    if options.row.read == "shared":
         refuse(options.simulate, "hogwild's races cannot be simulated; incon is their model")
         refuse(options.wire != "exact", "hogwild shares memory, and has no wire; leave --wire out")
         refuse(options.transport == "messages", "hogwild needs shared memory; leave --transport out")

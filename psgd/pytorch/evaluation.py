@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from psgd.core.figures import checked_figures
-from psgd.pytorch.batches import Batches
+from psgd.core.metrics import checked_metrics
 from psgd.pytorch.binding import Binding
 from psgd.pytorch.counting import Count
+from psgd.pytorch.data import Batches
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.tensors import to_arrays
 
@@ -56,7 +56,7 @@ class Evaluation:
             return self._in_eval_mode(lambda batch, rows: self._forward(batch, rows)[:2], data, rows)
         return trained
 
-    def figures(
+    def metrics(
         self, train: Batches, rows: np.ndarray, test: Batches | None, test_rows: np.ndarray
     ) -> dict[str, float]:
         """Without test data, the metrics are taken on these rows of the training data."""
@@ -67,7 +67,7 @@ class Evaluation:
             elif problem.metrics:
                 found = {name: mean for name, mean in self._means(train, rows).items() if name in problem.metrics}
             own = _with_grad_if_needed(functools.partial(problem.evaluate, problem.model)) if problem.evaluate else {}
-        return found | checked_figures("evaluate()", to_arrays(own))
+        return found | checked_metrics("evaluate()", to_arrays(own))
 
     def _in_eval_mode(self, step: Job, data: Batches, rows: np.ndarray) -> tuple[float, Count]:
         found = self._on_batch(step, data, rows)
@@ -121,7 +121,7 @@ class Evaluation:
         if (right := _hits(problem.loss_fn, *arguments)) is not None:
             means["accuracy"] = right.sum().item() / max(1, right.numel()), right.numel() / count.terms
         own = {name: _with_grad_if_needed(functools.partial(of, *arguments)) for name, of in problem.metrics.items()}
-        return means | {name: (mean, 1.0) for name, mean in checked_figures("metrics", to_arrays(own)).items()}, count
+        return means | {name: (mean, 1.0) for name, mean in checked_metrics("metrics", to_arrays(own)).items()}, count
 
     def _fits_in_a_jobs_memory(self, batch: Any) -> bool:
         """Not if the model saves memory in training mode only, as by checkpointing or a sampled softmax."""

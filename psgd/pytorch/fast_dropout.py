@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from psgd.pytorch.plain_tensors import are_plain
+from psgd.pytorch.tensors import are_plain
 
 _LEAST_NUMBERS = 1 << 13  # below this, seeding a generator costs more than it saves
 MOST_THREADS = 4  # torch draws with all its threads, and this with one

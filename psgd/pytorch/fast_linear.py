@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from psgd.pytorch.plain_tensors import are_plain
+from psgd.pytorch.tensors import are_plain
 
 LEAST_PRODUCTS = 1 << 22  # multiplications in a layer; below this the detour costs more than it saves
 
@@ -52,17 +52,17 @@ def _fit(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _, by_weight, _ = context.needs_input_grad
-        context.save_for_backward(rows if by_weight else None, weight)
+        _, weight_grad, _ = context.needs_input_grad
+        context.save_for_backward(rows if weight_grad else None, weight)
         return times_transposed(rows, weight, bias)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), (by_rows, by_weight, by_bias) = context.saved_tensors, context.needs_input_grad
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (rows_grad, weight_grad, bias_grad) = context.saved_tensors, context.needs_input_grad
         # Only the stock product can be differentiated in its turn.
         product = functional.linear if torch.is_grad_enabled() else times_transposed
         return (
-            product(slope, weight.t()) if by_rows else None,
-            product(slope.t(), rows.t()) if by_weight else None,
-            slope.sum(0) if by_bias else None,
+            product(grad, weight.t()) if rows_grad else None,
+            product(grad.t(), rows.t()) if weight_grad else None,
+            grad.sum(0) if bias_grad else None,
         )

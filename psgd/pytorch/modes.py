@@ -1,9 +1,18 @@
-"""Train and eval mode. They are set through `train()`, which a layer may override, as LoRA's do."""
+"""Train and eval mode, and the passes that psgd makes in them before training.
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+Modes are set through `train()`, which a layer may override, as LoRA's do.
+"""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import torch
 from torch import nn
+
+from psgd.core.fingerprint import digest
+from psgd.core.randomness import global_generators_kept, seed_global_generators
+from psgd.errors import InputError
+from psgd.pytorch.tensors import to_arrays
 
 Modes = list[tuple[nn.Module, bool]]
 
@@ -32,3 +41,53 @@ def _set(modes: Modes) -> None:
     for module, training in modes:  # parents come first, and set their children too
         if module.training != training:
             module.train(training)
+
+
+@contextmanager
+def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """For a seeded pass in training mode, which leaves no trace in the generators or the buffers."""
+    with _seeded(seed), for_training(model):
+        buffers = [(buffer, buffer.data) for buffer in model.buffers()]
+        slots = [(module, dict(module._buffers)) for module in model.modules()]
+        for buffer, data in buffers:
+            buffer.data = data.clone()
+        try:
+            yield
+        finally:
+            if not keep_buffers():
+                for module, own in slots:
+                    module._buffers.update(own)
+                for buffer, data in buffers:
+                    buffer.data = data
+
+
+def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> None:
+    """Lazy layers learn their shapes here, and ActNorm its weights, which a worker's job could not keep.
+
+    If no parameter changes, the pass leaves no trace.
+    """
+    if _lazy(model):
+        with _seeded(seed), in_modes(model, [(model, False)]):
+            forward()
+    if unused := _lazy(model):
+        raise InputError(f"{unused[0]} is lazy, and the first batch did not reach it; give the layer its sizes")
+    before = _trainable(model)
+    # A worker will meet an exception again and report it, unless only a GPU can run this.
+    with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _trainable(model) != before):
+        forward()
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with global_generators_kept(), torch.random.fork_rng(devices=[]), torch.no_grad():
+        seed_global_generators(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _lazy(model: nn.Module) -> list[str]:
+    return [name for name, t in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(t)]
+
+
+def _trainable(model: nn.Module) -> str:
+    return digest(to_arrays([parameter for parameter in model.parameters() if parameter.requires_grad]))

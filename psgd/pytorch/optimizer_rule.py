@@ -10,20 +10,20 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from psgd.core.objective import Objective
+from psgd.core.objective import ModelState
 from psgd.core.plain_state import restored
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
-from psgd.options.declared import Options
+from psgd.options.declared import Options, is_object
 from psgd.pytorch import optimizers
 from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
-from psgd.pytorch.objective import TorchObjective
+from psgd.pytorch.state import TorchState
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
 
 class TorchOptimizer(Rule):
-    """Steps views of the flat vector. `update.lr` is a factor on each group's own step size.
+    """Steps views of the flat vector. `update.factor` multiplies each group's own step size.
 
     `log` gathers what a replay needs: first the optimizer's description, then each change of its settings
     with the first version to use it. A replay follows that log and runs no scheduler, so
@@ -33,7 +33,7 @@ class TorchOptimizer(Rule):
     def __init__(
         self,
         slots: Sequence[Slot],
-        build: optimizers.Build,
+        build: optimizers.Build | None,
         users_own: bool,
         make_scheduler: Callable[[Any], Any] | None = None,
         interval: str | None = None,
@@ -52,6 +52,7 @@ class TorchOptimizer(Rule):
         self._x, self._homes = x, self._views(x)
         self._parameters = self.hooked.parameters if self.hooked else [nn.Parameter(view) for view in self._homes]
         with self._on_the_iterate():
+            assert self._build
             self.optimizer = self._build(self._parameters)
             optimizers.fit_state(self.optimizer)
         self._in_place = optimizers.is_torchs_own(type(self.optimizer)) and not self.hooked
@@ -99,9 +100,9 @@ class TorchOptimizer(Rule):
                 group.update(optimizers.from_json(settings))
             self._change = next(self._script, None)
         own = [group["lr"] for group in groups]
-        if update.lr != 1:
+        if update.factor != 1:
             for group in groups:
-                group["lr"] = group["lr"] * update.lr
+                group["lr"] = group["lr"] * update.factor
         if self._in_place:
             self._attach(gradient, update.marks)
             self.optimizer.step()
@@ -112,7 +113,7 @@ class TorchOptimizer(Rule):
                 self._take_assigned()
             if self.hooked:
                 self.hooked.after_step()
-        if update.lr != 1:
+        if update.factor != 1:
             for group, lr in zip(groups, own, strict=True):
                 group["lr"] = lr
         self._version = update.version + 1
@@ -133,8 +134,8 @@ class TorchOptimizer(Rule):
             self._scheduler.step(evaluation[name])
             self._log_changes()
 
-    def effective_lr(self, lr: float) -> float:
-        return lr * float(self.optimizer.param_groups[0]["lr"])
+    def own_lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
 
     def evaluated_weights(self) -> np.ndarray | None:
         if not self._has_modes:
@@ -232,26 +233,19 @@ class TorchOptimizer(Rule):
             self.log.append({"version": self._version, "groups": changes})
 
 
-def stepper_for(options: Options, objective: Objective) -> tuple[float, TorchOptimizer | None]:
-    """The server's base step size and its rule, which is None where plain SGD does the same."""
-    scheduler = options.lr_scheduler, options.lr_scheduler_interval
-    if isinstance(objective, TorchObjective):
-        slots, trainable, parameters = (
-            objective.flat.slots,
-            objective.flat.parameters,
-            objective.model.parameters(),
+def trained_parameters(state: ModelState) -> list[nn.Parameter]:
+    """A NumPy problem gets a new one, which is a view of its vector."""
+    return state.flat.parameters if isinstance(state, TorchState) else [nn.Parameter(to_tensor(state.weights()["x"]))]
+
+
+def stepper_for(options: Options, state: ModelState, optimizer: Any) -> TorchOptimizer:
+    """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""
+    size, scheduler = state.layout.dimension, (options.lr_scheduler, options.lr_scheduler_interval)
+    slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
+    if optimizer is None:
+        return TorchOptimizer(
+            slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler
         )
-    else:
-        size = objective.layout.dimension
-        slots, trainable = (
-            [Slot("x", (size,), (1,), slice(0, size))],
-            [nn.Parameter(to_tensor(objective.weights()["x"]))],
-        )
-        parameters = iter(trainable)
-    if isinstance(options.optimizer, str):
-        return 1.0, TorchOptimizer(slots, optimizers.by_name(options), False, *scheduler)
-    optimizer = optimizers.users_own(options.optimizer, list(parameters))
-    if not options.lr_scheduler and (lr := optimizers.plain_lr(optimizer, trainable)) is not None:
-        return lr, None
-    hooked = Hooked(optimizer, trainable, getattr(objective, "model", None)) if optimizers.hooks_of(optimizer) else None
-    return 1.0, TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)
+    trainable = state.flat.parameters if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
+    hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None
+    return TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)

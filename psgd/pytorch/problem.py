@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from psgd.core.figures import checked_figures
+from psgd.core.metrics import checked_metrics
 from psgd.errors import InputError
-from psgd.pytorch.batches import checked_data
+from psgd.pytorch.data import checked_data
 
 
 class TorchProblem:
@@ -59,7 +59,7 @@ class TorchProblem:
         for name, table in (("metrics", metrics), ("buffers", buffers), ("defaults", defaults)):
             if table is not None and not isinstance(table, Mapping):
                 raise InputError(f"{name} must be a dict by name, not {type(table).__name__}")
-        checked_figures("metrics", dict.fromkeys(metrics or (), 0))
+        checked_metrics("metrics", dict.fromkeys(metrics or (), 0))
         functions = {"collate_fn": collate_fn, "count": count, "evaluate": evaluate}
         for name, function in (functions | {f"the metric {n!r}": f for n, f in (metrics or {}).items()}).items():
             if function is not None and not callable(function):

@@ -1,14 +1,19 @@
-"""Between tensors and NumPy arrays, which is all that the rest of psgd handles."""
+"""Small operations on tensors, above all to and from the NumPy arrays that the rest of psgd handles."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 from psgd.core.codecs import bfloat16
 from psgd.errors import InputError
+
+_run_backward = torch.autograd.Variable._execution_engine.run_backward
 
 
 def plain_name(name: str) -> str:
@@ -69,3 +74,24 @@ def is_finite(tree: Any) -> bool:
     verdicts: list[bool] = []
     map_leaves(tree, torch.Tensor, lambda tensor: verdicts.append(bool(tensor.to_dense().isfinite().all())))
     return all(verdicts)
+
+
+def are_plain(*tensors: Tensor) -> bool:
+    """Whether a faster kernel may take them: dense float32 on the CPU, under no transform that needs torch's own."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
+        return False
+    kinds = {(type(t) in (Tensor, torch.nn.Parameter), t.dtype, t.is_cpu, t.layout, t.is_nested) for t in tensors}
+    return kinds == {(True, torch.float32, True, torch.strided, False)}
+
+
+@functools.cache
+def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.ones(shape, dtype=dtype, device=device)
+
+
+def backpropagate(output: torch.Tensor, grad: torch.Tensor | None = None) -> None:
+    """`output.backward(grad)`, without the 10 µs that its argument checks take."""
+    grad = _one(output.shape, output.dtype, output.device) if grad is None else grad
+    _run_backward((output,), (grad,), False, False, (), True, True)

@@ -101,6 +101,12 @@ def without_wrappers(by_name: dict[str, Any]) -> dict[str, Any]:
     return {name.replace("_orig_mod.", ""): item for name, item in by_name.items()}
 
 
+def run_named_by(path: str) -> RunFolder:
+    """The folder itself, or its ledger."""
+    folder = RunFolder(path)
+    return RunFolder(folder.path.parent) if folder.path.name == folder.ledger.name else folder
+
+
 def fresh_path(problem_name: str | None) -> str:
     """A new, empty folder under runs/."""
     label = re.sub(r"\W+", "-", (problem_name or "run").rpartition(":")[2])

@@ -44,6 +44,11 @@ class Run:
         """Whether the server ended the run itself, with a ledger and weights that agree."""
         return "ledger_checksum" in self.summary and self.status != FAILED
 
+    @property
+    def stages(self) -> list[dict[str, Any]]:
+        """The options, settings and ranks before each resume, and then the last ones."""
+        return [*self.config["earlier_stages"], self.config]
+
     @functools.cached_property
     def ledger(self) -> "pd.DataFrame":
         return read_ledger(self.folder.ledger, whole=self.is_whole)

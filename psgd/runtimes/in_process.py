@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from psgd.assembly.spec import Plan
+from psgd.assembly.builders import build_worker
+from psgd.assembly.spec import Spec
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
@@ -17,13 +18,11 @@ from psgd.host.allocator import keeping_freed_memory
 
 
 class LocalWorker:
-    def __init__(self, plan: Plan, server: Server) -> None:
-        self.server, self.worker = server, plan.worker()
-        self.device = plan.objective.place(0)
-        self._read, self._result = Vector(plan.layout), Vector(plan.layout)
-        self._vectors = self._result, self._read
-        itemsize = plan.layout.dtype.itemsize
-        self._later_blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in plan.blocks[1:]]
+    def __init__(self, spec: Spec, server: Server) -> None:
+        self.server, self.worker = server, build_worker(spec)
+        self.vectors = self._result, self._read = Vector(spec.layout), Vector(spec.layout)
+        itemsize = spec.layout.dtype.itemsize
+        self._later_blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in spec.blocks[1:]]
         self._snapshot, self._snapshot_version = server.x.raw, -1
 
     @contextmanager
@@ -37,20 +36,17 @@ class LocalWorker:
             self._snapshot, self._snapshot_version = self.server.x.raw.copy(), self.server.version
         return self._snapshot
 
-    def fetch(self, job: Job) -> tuple[Vector, Vector]:
-        """`job.snapshots` is one snapshot, or one for each block of an inconsistent read."""
+    def compute(self, job: Job) -> None:
+        """`job.snapshots` has one snapshot, or one for each block of an inconsistent read."""
         read = self._read.raw
-        if job.block_versions is None:
-            read[:] = job.snapshots
-        else:
-            read[:] = first = job.snapshots[0]  # the buffers come with the first block
+        read[:] = first = job.snapshots[0]  # the buffers come with the first block
+        if self._later_blocks:
             for part, snapshot in zip(self._later_blocks, job.snapshots[1:], strict=True):
                 if snapshot is not first:
                     read[part] = snapshot[part]
-        job.snapshots = None
+        del job.snapshots
         job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
-        return self._vectors
 
-    def figures(self, version: int) -> dict[str, float]:
+    def metrics(self, version: int) -> dict[str, float]:
         self._read.raw[:] = self.server.evaluated_iterate().raw
         return self.worker.evaluate(version)

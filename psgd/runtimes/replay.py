@@ -1,16 +1,18 @@
-"""Making a run's updates again in one process, in the order of its ledger."""
+"""Making a run's updates again in one process, by the actions that its ledger implies."""
 
 import array
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from psgd.assembly.spec import Plan
+from psgd.assembly.builders import build_server
+from psgd.assembly.spec import Spec
+from psgd.core.actions import COMPUTE, READ, TAKE, UPDATE, Action, Executor, Journal
 from psgd.core.job import APPLIED, Job
+from psgd.core.layout import Vector
 from psgd.core.objective import Weights
 from psgd.core.server import Server
 from psgd.host.threads import Threads
@@ -26,81 +28,79 @@ class BrokenLedger(Exception):
 
 
 class Replay:
-    """`plan_for` makes the plan of one stage: the part of a run between two resumes."""
+    """`specs` has one for each stage: the part of a run between two resumes."""
 
-    def __init__(self, run: Run, plan_for: Callable[[dict[str, Any]], Plan]) -> None:
-        self._run, self._plan_for = run, plan_for
-        self.stages: list[dict[str, Any]] = [
-            *run.config["earlier_stages"],
-            run.config | {"until_version": float("inf")},
-        ]
+    def __init__(self, run: Run, specs: list[Spec]) -> None:
+        self._run, self._specs = run, specs
         self.first_different_job: int | None = None
-        self._snapshots: dict[int, np.ndarray] = {}
 
     def weights(self) -> Weights:
         """The problem's own weights are as they were afterwards."""
-        plans = [self._plan_for(stage["options"]) for stage in self.stages]
-        self.plan, objective = plans[-1], plans[-1].objective
-        ledger = self._run.folder.ledger
-        turn_of = _turns(ledger, self.plan)
-        self._last_reader = array.array("q")  # by version; -1 for one that no job read
-        for at, jobs in enumerate(_updates(ledger, self.plan, turn_of)):
-            self._last_reader.append(-1)
-            for version in itertools.chain(*map(_reads, jobs)):
-                self._last_reader[version] = at
-        updates = _updates(ledger, self.plan, turn_of)
-        own = objective.copy_of_weights()
+        state, server = self._specs[-1].objective.state, None
+        stream, own = _actions(self._run.folder.ledger, self._specs[-1]), state.copy_of_weights()
         try:
-            objective.load(self._run.weights_like(own, initial=True))
-            server = None
-            for stage, plan in zip(self.stages, plans, strict=True):
-                server = self._server(plan, server)
-                length = max(0, min(len(self._last_reader), stage["until_version"]) - server.version)
-                plan.objective.settings = stage.get("settings", plan.objective.settings)
-                self._make(itertools.islice(updates, length), plan, server, stage)
+            state.load(self._run.weights_like(own, initial=True))
+            for stage, spec in zip(self._run.stages, self._specs, strict=True):
+                server = self._server(spec, server)
+                self._local, self._ranks, self._topology = LocalWorker(spec, server), stage["ranks"], spec.topology
+                executor = Executor(server, self, Journal())
+                length = stage["until_version"] - server.version if "until_version" in stage else None
+                with self._local.working(), Threads().restored() as self._threads:
+                    for actions in itertools.islice(stream, length):
+                        executor.execute(actions)
             assert server is not None
-            objective.unpack(server.evaluated_iterate())
-            return objective.copy_of_weights()
+            state.unpack(server.evaluated_iterate())
+            return state.copy_of_weights()
         finally:
-            objective.load(own)
+            state.load(own)
 
-    def _server(self, plan: Plan, earlier: Server | None) -> Server:
+    def read(self, job: Job) -> None:
+        job.snapshots.append(self._local.snapshot())
+
+    def compute(self, job: Job) -> None:
+        recorded, rank = job.loss, min(self._topology.rank_of(job.worker), len(self._ranks) - 1)  # a simulation has one
+        self._threads.use(self._ranks[rank]["threads"])
+        self._local.compute(job)
+        self._threads.use(self._ranks[0]["threads"])
+        if self.first_different_job is None and _as_written(job.loss) != _as_written(recorded):
+            self.first_different_job = job.number
+
+    def vectors(self, job: Job) -> tuple[Vector, Vector]:
+        return self._local.vectors
+
+    def evaluate(self, version: int, worker: int | None) -> None:
+        raise AssertionError("a ledger has no evaluations")
+
+    def _server(self, spec: Spec, earlier: Server | None) -> Server:
         folder, state = self._run.folder, earlier and earlier.save_state()
-        stepper: Any = plan.stepper
-        if folder.optimizer_log.exists():
-            stepper.follow(read_json_lines(folder.optimizer_log))
-        server = plan.server(plan.initial_vector())
+        log = read_json_lines(folder.optimizer_log) if folder.optimizer_log.exists() else None
+        server = build_server(spec, optimizer_log=log)
         if state:
             server.load_state(state)
         elif folder.initial_optimizer.exists():
-            stepper.load_state(read_tree(folder.initial_optimizer))
+            server.stepper.load_state(read_tree(folder.initial_optimizer))
         return server
 
-    def _make(self, updates: Iterator[list[Job]], plan: Plan, server: Server, stage: dict[str, Any]) -> None:
-        local, snapshots = LocalWorker(plan, server), self._snapshots
-        counts = [rank["threads"] for rank in stage["ranks"]]
-        expiring: defaultdict[int, list[int]] = defaultdict(list)
-        for version in snapshots:
-            expiring[self._last_reader[version]].append(version)
-        with local.working(), Threads().restored() as threads:
-            for jobs in updates:
-                version = server.version
-                if self._last_reader[version] >= 0:
-                    snapshots[version] = local.snapshot()
-                    expiring[self._last_reader[version]].append(version)
-                for job in jobs:
-                    recorded = job.loss
-                    reads = [snapshots[read] for read in _reads(job)]
-                    job.snapshots = reads[0] if job.block_versions is None else reads
-                    threads.use(counts[min(job.worker + 1, len(counts) - 1)])
-                    vectors = local.fetch(job)
-                    if self.first_different_job is None and _as_written(job.loss) != _as_written(recorded):
-                        self.first_different_job = job.number
-                    threads.use(counts[0])
-                    server.take(job, *vectors)
-                server.update()
-                for read in expiring.pop(version, ()):
-                    del snapshots[read]
+
+def _actions(ledger: Path, spec: Spec) -> Iterator[list[Action]]:
+    """Each version's reads, and then its update. The ledger is read only as far ahead as the longest delay."""
+    turn_of, last_reader = _turns(ledger, spec), array.array("q")  # by version, the last update that needs it
+    for at, jobs in enumerate(_updates(ledger, spec, turn_of)):
+        last_reader.append(at)
+        for version in itertools.chain(*map(_reads, jobs)):
+            last_reader[version] = at
+    updates = _updates(ledger, spec, turn_of)
+    ahead: deque[list[Job]] = deque()
+    reads: defaultdict[int, list[Action]] = defaultdict(list)
+    for version, last in enumerate(last_reader):
+        while version + len(ahead) <= last:
+            ahead.append(jobs := next(updates))
+            for job in jobs:
+                job.snapshots = []
+                for read in _reads(job):
+                    reads[read].append((READ, job))
+        steps = [(kind, job) for job in ahead.popleft() for kind in (COMPUTE, TAKE)]
+        yield [*reads.pop(version, ()), *steps, (UPDATE, ())]
 
 
 def _as_written(loss: float) -> str:
@@ -111,11 +111,11 @@ def _reads(job: Job) -> list[int]:
     return job.block_versions or [job.read_version]
 
 
-def _updates(ledger: Path, plan: Plan, turn_of: Callable[[int, int], int]) -> Iterator[list[Job]]:
+def _updates(ledger: Path, spec: Spec, turn_of: Callable[[int, int], int]) -> Iterator[list[Job]]:
     """The applied jobs of each update."""
     jobs: list[Job] = []
     made = 0
-    for job, version in _applied_jobs(ledger, plan, turn_of):
+    for job, version in _applied_jobs(ledger, spec, turn_of):
         if jobs and version == made + 1:
             yield jobs
             jobs, made = [], made + 1
@@ -123,37 +123,36 @@ def _updates(ledger: Path, plan: Plan, turn_of: Callable[[int, int], int]) -> It
             raise BrokenLedger(f"job {job.number} is applied to version {version}, out of order")
         if not all(0 <= read <= version for read in _reads(job)):
             raise BrokenLedger(f"job {job.number} reads a version that did not exist")
-        if jobs and plan.options.aggregate == 1 and not plan.options.synchronous:
+        if jobs and spec.options.aggregate == 1 and not spec.options.synchronous:
             raise BrokenLedger(f"job {job.number} shares an update with another")
         jobs.append(job)
     if jobs:
         yield jobs
 
 
-def _applied_jobs(ledger: Path, plan: Plan, turn_of: Callable[[int, int], int]) -> Iterator[tuple[Job, int]]:
-    blockwise = plan.options.algorithm == "incon"
+def _applied_jobs(ledger: Path, spec: Spec, turn_of: Callable[[int, int], int]) -> Iterator[tuple[Job, int]]:
     for part in read_in_parts(ledger):
         rows = part[part.outcome == APPLIED]
         columns = [rows[name].tolist() for name in ("job", "worker", "read_version", "version", "loss")]
         blocks = rows[BLOCKS].tolist() if BLOCKS in rows else [""] * len(rows)
         for number, worker, read_version, version, loss, block_versions in zip(*columns, blocks, strict=True):
-            if worker < 0 or (plan.own_rows and worker >= plan.options.workers):
+            if worker < 0 or (spec.own_rows and worker >= spec.options.workers):
                 raise BrokenLedger(f"job {number} names a worker that the run did not have")
             job = Job(number, turn_of(worker, number), worker, read_version)
             job.loss = loss
-            if blockwise:
+            if spec.blocks:
                 job.block_versions = [int(word) for word in str(block_versions).split() if word.isdecimal()]
-                if len(job.block_versions) != len(plan.blocks):
-                    raise BrokenLedger(f"job {number} does not have a version for each of {len(plan.blocks)} blocks")
+                if len(job.block_versions) != len(spec.blocks) or job.block_versions != sorted(job.block_versions):
+                    raise BrokenLedger(f"job {number} does not have rising versions for its {len(spec.blocks)} blocks")
             yield job, version
 
 
-def _turns(ledger: Path, plan: Plan) -> Callable[[int, int], int]:
+def _turns(ledger: Path, spec: Spec) -> Callable[[int, int], int]:
     """A job's turn from its worker and number. With a partition, that is its place among its worker's jobs."""
     applied, by_worker = [np.zeros(0, np.int64)], defaultdict(list)
     for part in read_in_parts(ledger):
         applied.append(part.job[part.outcome == APPLIED].to_numpy())
-        for worker, jobs in part.groupby("worker").job if plan.own_rows else ():
+        for worker, jobs in part.groupby("worker").job if spec.own_rows else ():
             by_worker[worker].append(jobs.to_numpy())
     ordered = np.sort(np.concatenate(applied))
     for number in ordered[np.diff(ordered, prepend=-1) <= 0]:

@@ -16,7 +16,7 @@ import numpy as np
 from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.sampling import Sampler, evaluation_rows
-from psgd.core.worker import Worker
+from psgd.core.worker import trial_worker
 
 _ROWS_TIMES_PARAMETERS = 4_000_000
 _FEWEST_ROWS, _MOST_ROWS, _MOST_SINGLE_ROWS = 48, 4096, 512
@@ -38,9 +38,9 @@ class Estimates:
 
     def __init__(self, objective: Objective, start: Vector, seed: int) -> None:
         self._objective, self._start, self._seed = objective, start, seed
-        self._dimension = objective.layout.dimension
+        self._dimension = objective.state.layout.dimension
         count = min(max(_ROWS_TIMES_PARAMETERS // self._dimension, _FEWEST_ROWS), _MOST_ROWS)
-        self._rows = evaluation_rows(objective.samples, count, seed)
+        self._rows = evaluation_rows(objective.data.samples, count, seed)
         self._single_rows = self._rows[evaluation_rows(len(self._rows), _MOST_SINGLE_ROWS, seed), None]
 
     @cached_property
@@ -152,13 +152,13 @@ class Estimates:
 
     def _change(self, point: _Point, rows: np.ndarray, direction: np.ndarray) -> np.ndarray:
         """The Hessian times a unit vector. Both gradients draw the same random numbers, so their noise cancels."""
-        radius = math.sqrt(np.finfo(self._objective.layout.dtype).eps) * (1 + float(np.linalg.norm(point.x)))
+        radius = math.sqrt(np.finfo(self._objective.state.layout.dtype).eps) * (1 + float(np.linalg.norm(point.x)))
         return (self._at(point.x + radius * direction, rows).gradient - point.gradient) / radius
 
     def _at(self, x: np.ndarray, rows: np.ndarray, stream: int = 0) -> _Point:
         worker, loss, gradient = self._worker, 0.0, np.zeros(self._dimension)
         worker.read.parameters[:] = x
-        worker.sampler = Sampler([rows], max(self._objective.evaluation_batch, _FEWEST_ROWS), "ig", self._seed)
+        worker.sampler = Sampler([rows], max(worker.engine.evaluation_batch, _FEWEST_ROWS), "ig", self._seed)
         for turn in range(worker.sampler.batches[0]):
             samples, batch_loss = worker.compute(stream, turn, 0)
             loss += samples / len(rows) * batch_loss
@@ -167,15 +167,12 @@ class Estimates:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        layout, rows = self._objective.layout, self._rows
-        read = Vector(layout)
-        read.state[:] = self._start.state
-        self._worker = Worker(self._objective, Sampler([rows], 1, "ig", self._seed), rows, self._seed)
-        with self._worker.working(read, Vector(layout)):
+        with trial_worker(self._objective, self._rows, self._seed) as self._worker:
+            self._worker.read.state[:] = self._start.state
             yield
 
     @contextmanager
     def _probing(self) -> Iterator[None]:
         """In eval mode, where a single row has a gradient even under BatchNorm."""
-        with self._working(), self._objective.evaluating():
+        with self._working(), self._worker.engine.evaluating():
             yield

@@ -16,7 +16,7 @@ from typing import Any
 
 from psgd.core.coordinator import INTERRUPTED
 from psgd.host.launch_environment import launched_rank
-from psgd.launching import parcel
+from psgd.launching import pickling
 from psgd.runtimes.outcome import failure
 from psgd.runtimes.watcher import Progress, Watcher
 
@@ -77,7 +77,7 @@ def main(address: str) -> None:
         parent.send((launched_rank(), os.getpid(), bool(link_to_mpiexec)))
         if link_to_mpiexec:
             send_handle(parent, int(link_to_mpiexec), os.getppid())
-        sys.path[:], sys.argv[:], name, settled, probe = parent.recv()
+        sys.path[:], sys.argv[:], config = parent.recv()
         content = recv_handle(parent)
         for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
             os.dup2(handle := recv_handle(parent), stream.fileno())
@@ -93,16 +93,16 @@ def main(address: str) -> None:
     relay = Relay(parent)
     gc.disable()  # imports make a million objects that all stay, and each full collection walks them
     try:
-        from psgd.training.session import Caller, Session
+        from psgd.training.session import Session
 
-        session = Session(relay, Caller(probe))
-        _, problem, given = parcel.unpack(content)
+        session = Session(relay)
+        _, problem, objects = pickling.unpack(content)
     except Exception as error:
         relay.ended(failure(error, launched_rank()))
         os._exit(1)
     gc.freeze()
     gc.enable()
-    outcome = session.run(problem, given | settled, name, return_weights=False)
+    outcome = session.run_for_caller(problem, objects, config)
     if session.is_main:  # for a run that did not get under way
         relay.ended(outcome)
 

@@ -2,21 +2,21 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from psgd.assembly.probing import advice_on_hashes
-from psgd.assembly.spec import Plan
+from psgd.assembly.settling import changes_since, make_spec, problem_of_run
+from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import differences
 from psgd.core.objective import Weights
 from psgd.errors import InputError, ReplayMismatch
 from psgd.host import provenance
 from psgd.host.threads import Threads
 from psgd.options import parsing
-from psgd.options.declared import PROBLEM_OPTIONS, Options, check, is_object
-from psgd.problems.loading import load_problem
+from psgd.options.declared import Options, is_object
 from psgd.runs.ledger import checksum
 from psgd.runs.run import Run, load_run
 from psgd.runtimes.replay import BrokenLedger, Replay
@@ -51,15 +51,17 @@ def replay(
     """
     run = load_run(run.path if isinstance(run, Run) else run)
     rtol = parsing.checked("--rtol", parsing.not_negative, rtol)
-    problem = _problem_of(run, problem, {"data": data, "test_data": test_data})
-
-    def plan_for(recorded: dict[str, Any]) -> Plan:
-        plan = Plan(problem, None, _options_of(recorded, rule, optimizer))
-        if changed := differences(run.config["model"], plan.layout.describe()):
-            raise ReplayMismatch(f"the model has changed, first at {changed[0]}")
-        return plan
-
-    engine = Replay(run, plan_for)
+    _refuse_what_cannot_replay(run, problem, rule)
+    problem = problem_of_run(
+        run, run.config["problem"] if problem is None else problem, {"data": data, "test_data": test_data}
+    )
+    specs = [
+        make_spec(problem, None, _options_of(stage["options"], rule, optimizer), stage.get("settings"))
+        for stage in run.stages
+    ]
+    if changed := changes_since(run.config, specs[-1], "model"):
+        raise ReplayMismatch(f"the model has changed, first at {changed[0]}")
+    engine = Replay(run, specs)
     try:
         weights = engine.weights()
     except BrokenLedger as error:
@@ -73,7 +75,7 @@ def replay(
     causes = [f"{run.folder.ledger} has changed since the run"] * ledger_changed
     if identical:
         raise ReplayMismatch(f"{causes[0]}, although the weights still match")
-    causes += dict.fromkeys(_other_causes(run, engine))
+    causes += dict.fromkeys(_other_causes(run, specs[-1]))
     start = "" if engine.first_different_job is None else f", starting at job {engine.first_different_job}"
     raise ReplayMismatch(
         f"the weights differ by up to {worst:.3g} (relative, in {name}){start}: "
@@ -81,37 +83,33 @@ def replay(
     )
 
 
-def _problem_of(run: Run, problem: Any, paths: Mapping[str, Any]) -> Any:
-    options = run.config["options"]
-    if options["algorithm"] == "hogwild":
+def _refuse_what_cannot_replay(run: Run, problem: Any, rule: Any) -> None:
+    options = Options(**run.config["options"])
+    if options.row.read == "shared":
         raise InputError(
-            "a hogwild run cannot be replayed: its workers read and write at once, and no ledger can say "
+            f"a {options.algorithm} run cannot be replayed: its workers read and write at once, and no ledger can say "
             "what each one saw. Use --algorithm incon for inconsistent reads that replay"
         )
     if not run.is_whole:
         raise InputError(f"{run.path} has not ended well (its status is {run.status}); finish it with --resume first")
-    problem = run.config["problem"] if problem is None else problem
-    if problem is None:
+    if problem is None and run.config["problem"] is None:
         raise InputError(f"{run.path} trained a Python object; pass it, as in psgd.replay(run, problem)")
-    given = {name: options[name] for name in PROBLEM_OPTIONS} if isinstance(problem, str) or callable(problem) else {}
-    moved = check(paths)
-    return load_problem(problem, given | moved | {"seed": options["seed"]})
+    if rule is None and (is_object(options.rule) or is_object(options.rule_arg)):
+        raise InputError(f"the run's rule was the object {options.rule}; pass one as psgd.replay(..., rule=)")
 
 
 def _options_of(recorded: dict[str, Any], rule: Any, optimizer: Any) -> Options:
-    if rule is None and (is_object(recorded["rule"]) or is_object(recorded["rule_arg"])):
-        raise InputError(f"the run's rule was the object {recorded['rule']}; pass one as psgd.replay(..., rule=)")
-    changes: dict[str, Any] = {"callback": None, "lr_scheduler": None}
+    """With the objects that the caller has given again."""
+    given: dict[str, Any] = {}
+    if rule is not None:
+        given |= {"rule": rule} | ({} if isinstance(rule, str) or callable(rule) else {"rule_arg": None})
+    if optimizer is not None and is_object(recorded["optimizer"]):
+        given["optimizer"] = optimizer
     if recorded["device"] == "cuda":
         import torch
 
-        changes["device"] = "cuda" if torch.cuda.is_available() else "cpu"  # a mismatch then names the GPU
-    if rule is not None:
-        changes |= {"rule": rule} | ({} if isinstance(rule, str) or callable(rule) else {"rule_arg": None})
-    if is_object(recorded["optimizer"]) or recorded["lr_scheduler"]:
-        # Any torch optimizer will do here, since it then follows the run's log.
-        changes |= {"optimizer": optimizer or "adam", "lr": 1.0}
-    return Options(**recorded | changes)
+        given["device"] = "cuda" if torch.cuda.is_available() else "cpu"  # a mismatch then names the GPU
+    return Options(**recorded | given)
 
 
 def _difference(found: np.ndarray, saved: np.ndarray) -> float:
@@ -121,13 +119,12 @@ def _difference(found: np.ndarray, saved: np.ndarray) -> float:
     return float(np.nan_to_num(np.abs(found - saved).max() / (np.abs(saved).max() or 1.0), nan=np.inf))
 
 
-def _other_causes(run: Run, engine: Replay) -> Iterator[str]:
-    plan = engine.plan
-    if changed := differences(run.config["data"], plan.objective.fingerprint()):
+def _other_causes(run: Run, spec: Spec) -> Iterator[str]:
+    if changed := changes_since(run.config, spec, "data"):
         source = run.config["options"]["data"]
         yield f"the data has changed ({', '.join(changed)}{f' from {source}' if source else ''})"
-    libraries, processor = provenance.libraries(plan), provenance.processor(Threads())
-    for stage in engine.stages:
+    libraries, processor = spec.libraries(), provenance.processor(Threads())
+    for stage in run.stages:
         for library in differences(stage["libraries"], libraries):
             yield f"{library} was {stage['libraries'].get(library)} and is {libraries.get(library)}"
         for rank in stage["ranks"]:

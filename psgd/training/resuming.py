@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from psgd.assembly.builders import build_server
 from psgd.assembly.probing import advice_on_hashes, computes_otherwise
-from psgd.assembly.spec import Plan
-from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED, Coordinator
+from psgd.assembly.spec import Spec
+from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED
 from psgd.core.fingerprint import differences
-from psgd.core.step_sizes import from_theorem, settles
+from psgd.core.server import Server
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, LENGTHS, Options, flag_name, is_object
 from psgd.problems import BUILT_IN
@@ -42,11 +43,11 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = Options(**saved)
     if options.synchronous:
         left_out |= {"aggregate", "max_delay"}
-    spec = given.get("lr_schedule", options.lr_schedule)
-    if from_theorem(spec) or not isinstance(given.get("optimizer", ""), str):
+    schedule = given.get("lr_schedule", options.lr_schedule)
+    if Options(lr_schedule=schedule).from_theorem or not isinstance(given.get("optimizer", ""), str):
         left_out.add("lr")
-    if settles(options.lr_schedule, spec):  # a theorem's step is chosen once, when the run starts
-        given = {**given, "lr_schedule": options.lr_schedule}
+    if schedule == options.lr_schedule:  # a theorem's step is chosen once, when the run starts
+        given = {**given, "lr_schedule": saved["lr_schedule"]}
     if given.get("memory_format") == "auto":
         given = {name: value for name, value in given.items() if name != "memory_format"}
     return {name: value for name, value in saved.items() if name not in left_out} | dict(given)
@@ -72,19 +73,19 @@ def _check_same_options(where: str, was: Mapping[str, Any], now: Mapping[str, An
     free = {*_MAY_CHANGE, *["aggregate"] * Options(**now).synchronous}
     if was["partition"] != "shared":
         free.remove("workers")  # the shards would be others
-    # An optimizer may come built or as a function, so `restore` compares what it turns out to be.
+    # An optimizer may come built or as a function, so `restore_server` compares what it turns out to be.
     free |= {name for name in ("optimizer", "lr_scheduler") if is_object(was[name]) and is_object(now[name])}
     for name in FIELDS:
         if name not in free and was[name] != now[name]:
             raise InputError(f"{where}: {flag_name(name)} was {was[name]} and cannot become {now[name]}")
 
 
-def restore(plan: Plan, coordinator: Coordinator, folder: RunFolder, state: dict[str, Any]) -> None:
+def restore_server(spec: Spec, server: Server, folder: RunFolder, state: dict[str, Any]) -> None:
     """Load a checkpoint's state, unless it is that of another optimizer."""
-    if plan.logs_optimizer:
-        described = plan.stepper.log[0]  # type: ignore[attr-defined]
-        _check_same_optimizer(folder, described, plan.options.lr_scheduler is not None)
-    coordinator.load_state(state)
+    if spec.options.logs_optimizer:
+        described = server.stepper.log[0]  # type: ignore[attr-defined]
+        _check_same_optimizer(folder, described, spec.options.lr_scheduler is not None)
+    server.load_state(state["server"])
 
 
 def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
@@ -123,17 +124,22 @@ def adds_nothing(run: Run, options: Options) -> bool:
     return unchanged or any(limit and limit <= figure for limit, figure in zip(limits, reached, strict=True))
 
 
-def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
+def load_first_weights(run: Run, spec: Spec) -> None:
+    """The frozen ones are among them, which no checkpoint has."""
+    spec.objective.state.load(run.weights_like(spec.objective.state.weights(), initial=True))
+
+
+def take_up(run: Run, spec: Spec, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
     """The problem gets the run's first weights. Returns how the run ended, if a resume adds nothing to it."""
     _check_same_run(run.config, config)
-    plan.objective.load(run.weights_like(plan.objective.weights(), initial=True))  # with the frozen ones
-    if difference := computes_otherwise(plan, run.config.get("probe")):
+    load_first_weights(run, spec)
+    if difference := computes_otherwise(spec, run.config.get("probe")):
         raise InputError(
             f"cannot resume {run.path}: the loss, the layers, the data or {run.folder.initial.name} has changed, "
             f"for {difference}{advice_on_hashes()}"
         )
-    if adds_nothing(run, plan.options):
-        state = _last_optimizer_state(run, plan, watcher) if plan.has_built_optimizer else None
+    if adds_nothing(run, spec.options):
+        state = _last_optimizer_state(run, spec, watcher) if spec.options.has_built_optimizer else None
         return Outcome(run.status, "", str(run.path), run.config, run.summary, state)
     saved_weights = run.status in (FINISHED, STOPPED, INTERRUPTED) and run.summary.get("updates")
     never = run.config["options"]["checkpoint_every"] == "never"
@@ -142,12 +148,11 @@ def take_up(run: Run, plan: Plan, config: Mapping[str, Any], watcher: Watcher) -
     return None
 
 
-def _last_optimizer_state(run: Run, plan: Plan, watcher: Watcher) -> Any:
+def _last_optimizer_state(run: Run, spec: Spec, watcher: Watcher) -> Any:
     """A script that trains on must find its optimizer as it would if the run had only just ended."""
     if state := run.last_state():
-        coordinator = plan.coordinator(plan.initial_vector())
-        restore(plan, coordinator, run.folder, state)
-        if coordinator.server.version == run.summary["updates"]:
-            return plan.stepper.state_for_user()  # type: ignore[attr-defined]
+        restore_server(spec, server := build_server(spec), run.folder, state)
+        if server.version == run.summary["updates"]:
+            return server.stepper.state_for_user()  # type: ignore[attr-defined]
     watcher.notice(f"{run.path} has no checkpoint of its end, so the optimizer's state is not restored")
     return None

@@ -1,64 +1,107 @@
 """One run on one rank, from the first handshake to the weights that every rank returns."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from psgd.assembly.probing import Probe, take_probe
-from psgd.assembly.spec import Plan, make_plan
+from psgd.assembly.builders import build_server, build_worker
+from psgd.assembly.probing import advice_on_hashes, computes_otherwise
+from psgd.assembly.settling import changes_since, make_spec
+from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED
+from psgd.core.fingerprint import differences
+from psgd.core.job import Topology
 from psgd.core.objective import Weights
+from psgd.core.server import Server
+from psgd.errors import InputError
 from psgd.host import provenance
 from psgd.host.allocator import keeping_freed_memory
+from psgd.host.anonymous_file import Handle
 from psgd.host.threads import Threads
-from psgd.options.declared import PROBLEM_OPTIONS, check
+from psgd.launching import pickling
+from psgd.options.declared import PROBLEM_OPTIONS, Options, check, is_object
+from psgd.options.resolution import refuse_conflicts
+from psgd.problems import BUILT_IN
+from psgd.problems.loading import load_problem
 from psgd.runtimes.mpi import roll_call, worker_loop
 from psgd.runtimes.mpi.connecting import connect
 from psgd.runtimes.mpi.process import PROCESS
-from psgd.runtimes.mpi.server_loop import serve
+from psgd.runtimes.mpi.protocol import STOP
+from psgd.runtimes.mpi.remote_workers import BY_READ
 from psgd.runtimes.mpi.world import Ended, World
-from psgd.runtimes.outcome import Outcome, weights_to_keep
-from psgd.runtimes.simulated import simulate
+from psgd.runtimes.outcome import Outcome, failure, weights_to_keep
 from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
-from psgd.training.recorder import describe
+from psgd.training.progress import Console
+from psgd.training.recorder import Recorder
+from psgd.training.setup import prepare, train_in_process
 
 Value = TypeVar("Value")
 
 
-class Caller(NamedTuple):
-    """The user's own process, where that has started the ranks and is none of them."""
-
-    probe: Probe | None
-
-
 class Session:
-    """Every rank takes the same steps. Rank 0's options, data and first weights hold for all."""
+    """Every rank takes the same steps. The leader's options, data and first weights hold for all."""
 
-    plan: Plan  # once the run has got that far
-    _coordinator: Any  # on rank 0
-    _worker: Any  # on the others
+    spec: Spec  # once the run has got that far
 
-    def __init__(self, watcher: Watcher, caller: Caller | None = None) -> None:
+    def __init__(self, watcher: Watcher) -> None:
         PROCESS.join()
-        self._watcher, self._caller = watcher, caller
-        self.is_main = PROCESS.rank == 0
+        self._watcher, self.is_main = watcher, PROCESS.rank == 0
         self.weights: Weights | None = None  # those that the user's model is to hold
         self._optimizer_state: Any = None
+        self._has_caller = False
 
-    def run(self, problem: Any, given: Mapping[str, Any], name: str | None, return_weights: bool) -> Outcome:
+    def run_script(self, problem: Any, name: str | None, options: Mapping[str, Any], console: Console) -> Outcome:
+        """Under the user's launcher, where rank 0 leads."""
+        given: dict[str, Any] = {}
+
+        def read_options() -> dict[str, Any]:
+            given.update(self._with_launchers_workers(check(options)))
+            return {key: given[key] for key in ("seed", *PROBLEM_OPTIONS) if key in given}
+
+        def lead(loaded: Any) -> tuple[dict[str, Any], Outcome | None]:
+            self.spec, config, ended, self.weights = prepare(loaded, name, given, console)
+            return config, ended and self._for_all(ended)
+
+        def steps() -> Outcome:
+            loaded = self._load_everywhere(problem, self._on_main(read_options))
+            config, outcome = self._on_main(lambda: lead(loaded))
+            self._world.together(lambda: None if self.is_main else self._follow(loaded, {}, config))
+            outcome = outcome or self._train(config)
+            keeps = name is None and self.is_main
+            self.weights = self._world.broadcast(weights_to_keep(outcome, self.weights) if keeps else None)
+            return outcome
+
+        return self._in_a_world(steps)
+
+    def run_for_caller(self, problem: Any, objects: Mapping[str, Any], config: dict[str, Any]) -> Outcome:
+        """On ranks that psgd started, whose caller has prepared the run."""
+
+        def take_first_weights() -> None:
+            if earlier := resuming.earlier_run(self.spec.options):
+                resuming.load_first_weights(earlier, self.spec)
+
+        def steps() -> Outcome:
+            loaded = self._load_everywhere(problem, config["options"]) if isinstance(problem, str) else problem
+            own = dict(getattr(loaded, "defaults", None) or {}) | dict(objects) if self.is_main else {}
+            self._world.together(lambda: self._follow(loaded, own, config))
+            self._on_main(take_first_weights)
+            return self._train(config)
+
+        self._has_caller = True
+        return self._in_a_world(steps)
+
+    def _in_a_world(self, steps: Callable[[], Outcome]) -> Outcome:
         if PROCESS.absent:
             return Outcome(FAILED, f"rank {min(PROCESS.absent)} was lost in an earlier run of this job")
         self._world = World(self._watcher)
         try:
-            config = self._agree(problem, given, name)
-            outcome = self._on_main(lambda: self._take_up(config, return_weights)) or self._train(config)
-            if return_weights:
-                self.weights = self._world.broadcast(weights_to_keep(outcome, self.weights) if self.is_main else None)
+            self._places = self._world.together(roll_call.Whereabouts.here)
+            outcome = steps()
         except Ended as ended:
             outcome = ended.outcome
         self._world.close()
-        self._coordinator = self._worker = None  # they hold the shared memory
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
         return outcome._replace(optimizer_state=self._optimizer_state)
 
@@ -70,85 +113,124 @@ class Session:
         self._optimizer_state = outcome.optimizer_state
         return outcome._replace(optimizer_state=None)
 
-    def _take_up(self, config: dict[str, Any], return_weights: bool) -> Outcome | None:
-        if not (earlier := resuming.earlier_run(self.plan.options)):
+    def _with_launchers_workers(self, own: dict[str, Any]) -> dict[str, Any]:
+        given, workers = resuming.with_saved_options(own), Topology.of(self._world.size).workers
+        if not Options(**given).in_process:
+            if own.get("workers", workers) != workers:
+                self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
+            if own.get("restarts"):
+                self._watcher.notice("psgd cannot restart a launcher's ranks; launch/mpiexec.sh can")
+            given["workers"] = workers
+        refuse_conflicts(given)
+        return given
+
+    def _load_everywhere(self, problem: Any, given: Mapping[str, Any]) -> Any:
+        """A built-in problem is built once on each host, and its data shared. A user's own runs on each rank."""
+        world, ranks = self._world, roll_call.neighbours(self._places, self._world.rank)
+        sharing = isinstance(problem, str) and problem in BUILT_IN
+        loaded, descriptors = [], []
+
+        def build() -> Handle | None:
+            if not sharing or len(ranks) == 1:
+                loaded.append(load_problem(problem, given))
+            elif world.rank == ranks[0]:
+                descriptors.append(pickling.pack(load_problem(problem, given)))
+                return Handle.of(descriptors[0])
             return None
-        if return_weights:
-            self.weights = self.plan.objective.copy_of_weights()  # in case the resume ends badly
-        finished = resuming.take_up(earlier, self.plan, config, self._watcher)
-        return finished and self._for_all(finished)
 
-    def _agree(self, problem: Any, given: Mapping[str, Any], name: str | None) -> dict[str, Any]:
-        """Make each rank's plan, and return the run's description."""
-        world, settled = self._world, {}
-        self._places = world.together(roll_call.Whereabouts.here)
+        def attach() -> None:
+            if handle := handles[ranks[0]]:
+                try:
+                    descriptor = os.dup(descriptors[0]) if descriptors else handle.open(os.O_RDONLY)
+                except OSError:
+                    loaded.append(load_problem(problem, given))
+                else:
+                    loaded.append(pickling.unpack(descriptor))
 
-        def settle_options() -> dict[str, Any]:
-            own, workers = check(given), world.size - 1
-            settled.update(resuming.with_saved_options(own))
-            if not (settled.get("simulate") or settled.get("algorithm") == "smg"):
-                if own.get("workers", workers) != workers:
-                    self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
-                if own.get("restarts"):
-                    self._watcher.notice("psgd cannot restart a launcher's ranks; launch/mpiexec.sh can")
-                settled["workers"] = workers
-            return {key: settled[key] for key in ("seed", *PROBLEM_OPTIONS) if key in settled}
+        try:
+            handles = world.together(build)
+            if sharing:
+                world.together(attach)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return loaded[0]
 
-        def lead() -> tuple[Any, dict[str, Any]]:
-            self.plan = make_plan(problem, name, settled)
-            self._watcher.planned(self.plan)
-            if self._caller and (hooked := getattr(self.plan.stepper, "hooked", None)):
-                hooked.forbid_other_effects()
-            return self.plan.options.for_workers(), describe(self.plan)
+    def _follow(self, problem: Any, objects: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """Make the leader's spec here. A worker needs none of the options that are Python objects."""
+        recorded = config["options"]
+        options = Options(**recorded | {key: value for key, value in objects.items() if is_object(recorded[key])})
+        self.spec = make_spec(problem, config["problem"], options, config["settings"])
+        changed = changes_since(config, self.spec, "model")
+        if changed := changed or differences(config["structure"], self.spec.objective.state.structure()):
+            raise InputError(f"the ranks' models differ, first at {changed[0]}")
+        if changed := changes_since(config, self.spec, "data"):
+            raise InputError(
+                f"the ranks' data differ, in {', '.join(changed)}; every rank must build the same data, "
+                f"so seed whatever draws or splits it, such as random_split{advice_on_hashes()}"
+            )
 
-        def follow() -> None:
-            if not self.is_main:
-                self.plan = Plan(problem, name, options)
-                self.plan.objective.settings = config["settings"]
-                roll_call.check_against_rank_0(config, self.plan)
-
-        problem_options = self._on_main(settle_options)
-        if name is None or isinstance(problem, str):  # otherwise psgd's launcher has built it from its name
-            problem = roll_call.load_everywhere(world, self._places, problem, problem_options)
-        options, config = self._on_main(lead)
-        world.together(follow)
-        return config
+    def _check_probe(self, config: Mapping[str, Any]) -> None:
+        if not self.is_main and (difference := computes_otherwise(self.spec, config["probe"])):
+            other, cause = "rank 0", "code that differs by rank"
+            if self._has_caller:
+                other = "the process that called psgd.train"
+                cause = "a library's global setting, a patch or a global hook, which ranks get only under mpiexec"
+            raise InputError(
+                f"a worker computes another function than {other}: {difference}. "
+                f"The cause may be {cause}{advice_on_hashes()}"
+            )
 
     def _train(self, config: dict[str, Any]) -> Outcome:
-        world, plan = self._world, self.plan
-        probe = self._caller.probe if self._caller else self._on_main(lambda: take_probe(plan))
-        config |= {"probe": probe}
+        world, spec = self._world, self.spec
+        roles: list[Any] = []
         with ExitStack() as cleanup:
-            if plan.options.in_process:
+            if spec.options.in_process:
                 cleanup.enter_context(self._watcher.catching_signals())
-                return self._on_main(lambda: self._for_all(simulate(plan, config, self._watcher)))
-            link = connect(world, self._places, plan, cleanup)
-            roll_call.share_weights(world, plan)
-            world.together(lambda: roll_call.check_probe(plan, probe if world.rank else None, bool(self._caller)))
+                return self._on_main(lambda: self._for_all(train_in_process(spec, config, self._watcher)))
+            link = connect(world, self._places, spec, cleanup)
+            roll_call.share_weights(world, spec.objective.state)
+            world.together(lambda: self._check_probe(config))
             cleanup.enter_context(self._watcher.catching_signals())
-            ranks = world.together(lambda: self._get_ready(link, cleanup))
+            ranks = world.together(lambda: self._get_ready(link, roles, cleanup))
             if self.is_main:
-                outcome = serve(world, link, plan, self._coordinator, config | {"ranks": ranks}, self._watcher)
+                outcome = self._serve(link, roles.pop(), config | {"ranks": ranks})
                 world.broadcast((self._for_all(outcome), PROCESS.absent))
                 return outcome
-            times = plan.worker_times(world.rank)
-            worker_loop.work(world, link, self._worker, times and times(world.rank - 1))
+            index, times = spec.topology.worker_at(world.rank), spec.worker_times(world.rank)
+            worker_loop.work(world, link, roles.pop(), index, times and times(index))
             outcome, PROCESS.absent = world.receive(0)
             return outcome
 
-    def _get_ready(self, link: Any, cleanup: ExitStack) -> dict[str, Any]:
-        """Build this rank's role, and describe the rank for config.json."""
-        plan, rank, details = self.plan, self._world.rank, {}
-        hogwild = plan.options.algorithm == "hogwild"
+    def _get_ready(self, link: Any, roles: list[Any], cleanup: ExitStack) -> dict[str, Any]:
+        """Add this rank's server or worker to `roles`, and describe the rank for config.json."""
+        spec, rank, details = self.spec, self._world.rank, {}
         if self.is_main:
-            self._coordinator = plan.coordinator(plan.initial_vector(link.region.iterate if hogwild else None))
+            roles.append(
+                server := build_server(spec, link.region.iterate if spec.options.row.read == "shared" else None)
+            )
+            if self._has_caller and (hooked := getattr(server.stepper, "hooked", None)):
+                hooked.forbid_other_effects()
         else:
-            workers_here = [other for other in roll_call.neighbours(self._places, rank) if other]
-            details = {"device": plan.objective.place(workers_here.index(rank)), "transport": link.name}
-            self._worker = plan.worker()
+            workers_here = spec.topology.workers_among(roll_call.neighbours(self._places, rank))
+            roles.append(worker := build_worker(spec, workers_here.index(spec.topology.worker_at(rank))))
+            details = {"device": worker.engine.device, "transport": link.name}
             cleanup.enter_context(keeping_freed_memory())
-            cleanup.enter_context(self._worker.working(link.read, link.result))
+            cleanup.enter_context(worker.working(link.read, link.result))
         threads = cleanup.enter_context(Threads().restored())  # last, when every library is loaded
-        count = roll_call.thread_count(self._places, rank, plan.options.threads)
+        count = roll_call.thread_count(self._places, rank, spec.options.threads)
         threads.use(count)
         return provenance.describe_rank(rank, count, threads, **details)
+
+    def _serve(self, link: Any, server: Server, config: dict[str, Any]) -> Outcome:
+        spec, world = self.spec, self._world
+        try:
+            recorder = Recorder(spec, server, config, self._watcher)
+        except BaseException as error:
+            for worker in link.reads:
+                link.send(worker, STOP)
+            return failure(error, 0)
+        workers = BY_READ[spec.options.row.read](spec, recorder.coordinator, server, world, link, self._watcher.notice)
+        outcome = recorder.record(workers)
+        PROCESS.absent |= workers.dismiss(in_haste=outcome.status not in (FINISHED, STOPPED))
+        return outcome

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from psgd.assembly.probing import take_probe
-from psgd.assembly.spec import Plan, make_plan
+from psgd.assembly.builders import build_rules
+from psgd.assembly.spec import Spec
 from psgd.console import say
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
@@ -16,17 +16,16 @@ from psgd.errors import Diverged, InputError, Interrupted, RunFailed, WriteFaile
 from psgd.host.launch_environment import launched_rank, launched_size, refuse_other_launchers
 from psgd.launching.launcher import launch
 from psgd.launching.shipping import ship
-from psgd.options import declared as config
-from psgd.options.resolution import resolve
+from psgd.options.declared import check
+from psgd.options.resolution import refuse_conflicts
 from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.runs.folder import RunFolder
 from psgd.runs.run import Run
 from psgd.runs.summary_text import summary_text
 from psgd.runtimes.outcome import REFUSED, Outcome, weights_to_keep
-from psgd.runtimes.simulated import simulate
-from psgd.runtimes.watcher import Console
 from psgd.training import resuming
-from psgd.training.recorder import describe
+from psgd.training.progress import Console
+from psgd.training.setup import prepare, train_in_process
 
 
 def train(problem: Any, **options: Any) -> Run:
@@ -48,19 +47,19 @@ def train_as(name: str | None, problem: Any, options: Mapping[str, Any]) -> Run:
     is_unseeded = is_torch_problem(problem) and options.get("seed") is None
     # Under a launcher the folder may look different to each rank, but only rank 0's seed counts.
     if is_unseeded and not resuming.resumes_a_run(options.get("resume"), options.get("out")):
-        from psgd.pytorch.continuation import next_seed
+        from psgd.pytorch.state import next_seed
 
         options = {**options, "seed": next_seed(problem.model)}
     if under_launcher:
         from psgd.training.session import Session
 
         session = Session(console)
-        outcome = session.run(problem, options, name, return_weights=name is None)
-        plan, weights = getattr(session, "plan", None), session.weights  # a refused run may have no plan
+        outcome = session.run_script(problem, name, options, console)
+        spec, weights = getattr(session, "spec", None), session.weights  # a refused run may have no spec
     else:
-        plan, outcome, weights = _train_here(problem, options, name, console)
-    if plan and weights:
-        _hand_back(plan, weights, outcome)
+        spec, outcome, weights = _train_here(problem, name, options, console)
+    if spec and weights:
+        _hand_back(spec, weights, outcome)
     return _conclude(outcome, weights, options.get("quiet") is True, under_launcher)
 
 
@@ -74,48 +73,42 @@ def _is_under_launcher() -> bool:
 
 
 def _train_here(
-    problem: Any, options: Mapping[str, Any], name: str | None, console: Console
-) -> tuple[Plan, Outcome, Weights | None]:
+    problem: Any, name: str | None, options: Mapping[str, Any], console: Console
+) -> tuple[Spec, Outcome, Weights | None]:
     """The weights are those that the user's model is to hold, if there is one."""
-    given = resuming.with_saved_options(config.check(options))
-    resolve(given)  # conflicts are refused before the data is read
-    problem = load_problem(problem, given)
-    resolved = resolve(given, getattr(problem, "defaults", None))
-    earlier, before = resuming.earlier_run(resolved), None
-    users_model = name is None and is_torch_problem(problem)
+    refuse_conflicts(given := resuming.with_saved_options(check(options)))
+    problem, pickled = load_problem(problem, given), []
     with ExitStack() as cleanup:
-        if not (resolved.in_process or (earlier and resuming.adds_nothing(earlier, resolved))):
-            # Packed first: checking the problem fetches samples, on which a data set may open its files.
-            parcel = ship(problem, name, given | {"callback": None})
-            cleanup.callback(os.close, parcel)
-        plan = make_plan(problem, name, given)
-        console.planned(plan)
-        if earlier and users_model:
-            before = plan.objective.copy_of_weights()
-            cleanup.callback(plan.objective.load, before)
-        # It reads all the data, so it is made only where this process needs it.
-        description = describe(plan) if earlier or resolved.in_process else {}
-        outcome = resuming.take_up(earlier, plan, description, console) if earlier else None
-        if outcome is None:
-            probe = take_probe(plan)
-            if resolved.in_process:
-                outcome = simulate(plan, description | {"probe": probe}, console)
-            else:
-                outcome = launch(plan, parcel, probe, console)
-    return plan, outcome, weights_to_keep(outcome, before) if users_model else None
+
+        def pack() -> None:
+            """Before the problem is used: a data set may open its files on the first fetch."""
+            objects: dict[str, Any] = {
+                key: given[key] for key in ("rule", "rule_arg", "optimizer", "lr_scheduler") if key in given
+            }
+            pickled.append(ship(problem, name, objects))
+            cleanup.callback(os.close, pickled[0])
+
+        spec, config, outcome, before = prepare(problem, name, given, console, pack)
+        if before:
+            cleanup.callback(spec.objective.state.load, before)
+        if pickled:
+            build_rules(spec)  # so that a bad one is refused before any rank starts
+            outcome = launch("psgd.training.own_rank", spec, pickled[0], config, console)
+        outcome = outcome or train_in_process(spec, config, console)
+    return spec, outcome, weights_to_keep(outcome, before) if name is None and is_torch_problem(problem) else None
 
 
-def _hand_back(plan: Plan, weights: Weights, outcome: Outcome) -> None:
+def _hand_back(spec: Spec, weights: Weights, outcome: Outcome) -> None:
     """The user's model, and an optimizer that they built, end as a plain loop would leave them."""
-    plan.objective.load(weights)
-    if is_torch_problem(plan.problem) and not outcome.is_bad:
-        from psgd.pytorch.continuation import remember
+    spec.objective.state.load(weights)
+    if is_torch_problem(spec.problem) and not outcome.is_bad:
+        from psgd.pytorch.state import remember
 
-        remember(plan.problem.model, plan.options.seed)
+        remember(spec.problem.model, spec.options.seed)
     if outcome.optimizer_state:
         from psgd.pytorch.optimizers import load_state
 
-        load_state(plan.options.optimizer, outcome.optimizer_state)
+        load_state(spec.options.optimizer, outcome.optimizer_state)
 
 
 def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_launcher: bool) -> Run:

@@ -12,7 +12,7 @@ from psgd.analysis.sweeps.cells import make_cells
 from psgd.analysis.sweeps.design import read_design
 from psgd.analysis.sweeps.objects import as_shipped
 from psgd.cli import main
-from psgd.launching import parcel
+from psgd.launching import pickling
 from psgd.launching.shipping import is_installed
 from tests.support import ROOT, Line
 
@@ -191,7 +191,7 @@ def test_an_object_counts_by_what_a_script_has_set_in_its_module(own_module):
 def test_an_object_goes_by_its_name_if_its_module_cannot_be_copied(own_module):
     module = own_module("import threading\nLOCK = threading.Lock()\ndef make(): return LOCK")
     (cell,) = cells_of(module.make)
-    assert pickle.loads(as_shipped(parcel.dumps, cell)).problem is module.make
+    assert pickle.loads(as_shipped(pickling.dumps, cell)).problem is module.make
 
 
 def test_the_order_within_a_set_does_not_count():

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import psgd
-from psgd.assembly.spec import make_plan
+from psgd.assembly.builders import build_server, build_worker
+from psgd.assembly.settling import checked_spec
+from psgd.core import writes
 from psgd.core.job import Job
 from psgd.core.layout import Vector
-from psgd.core.partial_write import PartialWrite
 from psgd.core.sampling import Sampler
 from psgd.core.step_sizes import SCHEDULES
 from psgd.problems.least_squares import LeastSquares
@@ -69,11 +70,11 @@ def test_inconsistent_reads(name, monkeypatch):
     case = GOLDEN["asysg_incon"]["cases"][name]
     monkeypatch.setattr(Sampler, "rows", lambda self, shard, turn: np.array([flat(case["samples"])[turn]]))
     options = {"algorithm": "incon", "write": "coordinate", "aggregate": case["M"], "lr": case["M"] * case["gamma"]}
-    plan = make_plan(Golden(), None, options)
-    assert isinstance(plan.stepper, PartialWrite)
-    plan.stepper = PartialWrite(lambda k: slice(case["coordinates"][k], case["coordinates"][k] + 1))
-    server, worker = plan.server(plan.initial_vector()), plan.worker()
-    read, result, iterates, numbers = Vector(plan.layout), Vector(plan.layout), [X0], itertools.count()
+    coordinates = [slice(coordinate, coordinate + 1) for coordinate in case["coordinates"]]
+    monkeypatch.setattr(writes, "random_coordinate", lambda dimension, seed: coordinates.__getitem__)
+    spec = checked_spec(Golden(), options)
+    server, worker = build_server(spec), build_worker(spec)
+    read, result, iterates, numbers = Vector(spec.layout), Vector(spec.layout), [X0], itertools.count()
     with worker.working(read, result):
         for k, missed_by_each in enumerate(case["missed"]):
             for missed, expected in zip(missed_by_each, case["expected_reads"][k], strict=True):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from psgd.core.step_sizes import decay_power, schedule, settled, settled_numbers, settles
+from psgd.core.step_sizes import after_knee, decay_power
+from psgd.options.declared import Options
 from psgd.theorems import asynchronous, smg
 
 DELAYED = asynchronous.Setting(
@@ -117,10 +118,10 @@ def test_the_powers_that_each_smg_theorem_covers():
     assert smg.theorem6_first_step(smg.kl_constant_of_strong_convexity(0.5), 8) == approx(5)
 
 
-def test_a_settled_spec_carries_its_numbers():
-    spec = settled("theorem6:c=2", {"lr": 1e-5, "knee": 2.5})
-    assert settled_numbers(spec) == {"lr": 1e-5, "knee": 2.5}
-    assert [schedule(spec, None)(0, epoch) for epoch in (0, 1, 4)] == [1, 1, 0.5]
-    assert settles(spec, "theorem6:c=2") and not settles(spec, "theorem6")
-    specs = ("constant", "power:0.5", spec, "exponential:0.9", "cosine")
+def test_a_theorems_numbers_are_recorded_after_its_schedule():
+    options = Options(lr_schedule="theorem6:c=2", theorem_step={"lr": 1e-5, "knee": 2.5})
+    assert options.record()["lr_schedule"] == "theorem6:c=2,lr=1e-05,knee=2.5"
+    assert Options(**options.record()) == options
+    assert [after_knee(2.5)(0, epoch) for epoch in (0, 1, 4)] == [1, 1, 0.5]
+    specs = ("constant", "power:0.5", "theorem6:c=2", "exponential:0.9", "cosine")
     assert list(map(decay_power, specs)) == [0, 0.5, 1, math.inf, None]

@@ -22,4 +22,4 @@ def test_a_worker_whose_server_dies_during_its_job_aborts_as_failed(monkeypatch)
     server.send(0, COMPUTE)
     worker = SimpleNamespace(compute=lambda *job: server.close() or (1, 0.0))
     with closing(SharedMemoryWorker(server.invitation, layout, 0)) as link, pytest.raises(SystemExit, match="with 1"):
-        work(SimpleNamespace(rank=1), link, worker, None)
+        work(SimpleNamespace(rank=1), link, worker, 0, None)

@@ -9,7 +9,7 @@ import psgd
 from psgd.core.layout import Vector
 from psgd.options.declared import Options
 from psgd.pytorch.binding import cutter
-from psgd.pytorch.objective import TorchObjective
+from psgd.pytorch.objective import torch_objective
 from psgd.pytorch.stacks.stack import LayerStack
 
 
@@ -58,14 +58,15 @@ def plain_loop(
 def gradient_of(problem, channels_last=False):
     """Each parameter's gradient on all rows as a worker computes it, and whether it came from a layer stack."""
     rows = np.arange(len(problem.train_data[0]))
-    objective = TorchObjective(problem, Options(batch_size=len(rows)), channels_last, False)
-    read, result = Vector(objective.layout), Vector(objective.layout)
-    objective.pack(read)
+    options = Options(batch_size=len(rows), memory_format="channels_last" if channels_last else "contiguous")
+    objective = torch_objective(problem, options)[0]
+    state, engine = objective.state, objective.engine(0)
+    read, result = Vector(state.layout), Vector(state.layout)
+    state.pack(read)
     spying = mock.patch.object(LayerStack, "gradient", autospec=True, side_effect=LayerStack.gradient)
-    with objective.borrowed(), spying as spy:
-        objective.bind(read, result)
-        objective.gradient(rows, None)
-    return objective.flat.parameter_views(cutter(result.raw)), spy.called
+    with spying as spy, engine.bound(read, result):
+        engine.gradient(rows, None)
+    return state.flat.parameter_views(cutter(result.raw)), spy.called
 
 
 class Stateful(nn.Module):

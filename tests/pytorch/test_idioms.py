@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import psgd
-from psgd.assembly.spec import make_plan
-from psgd.launching import parcel
+from psgd.assembly.settling import checked_spec
+from psgd.launching import pickling
 from tests.pytorch.models import blobs, plain_loop, small_cnn
 from tests.support import simulate
 
@@ -73,7 +73,7 @@ def masked():
 )
 def test_a_model_trains_as_in_a_plain_loop(make, optimizer, loss):
     theirs = make()
-    ours = pickle.loads(parcel.dumps(theirs))
+    ours = pickle.loads(pickling.dumps(theirs))
     simulate(psgd.TorchProblem(ours, loss, DATA), optimizer=optimizer, workers=1, sampling="ig", batch_size=8, epochs=2)
     plain_loop(theirs, DATA, optimizer(theirs.parameters()), 16, loss=loss)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
@@ -170,7 +170,7 @@ def test_samples_that_are_objects_count_in_the_fingerprint():
 
     def fingerprint(rows):
         problem = psgd.TorchProblem(nn.Linear(32, 3), LOSS, [sample(*DATA[row]) for row in rows])
-        return make_plan(problem, None, {}).objective.fingerprint()
+        return checked_spec(problem, {}).objective.data.fingerprint()
 
     assert fingerprint([0, 3]) == fingerprint([0, 3]) != fingerprint([0, 6])
 

@@ -140,14 +140,14 @@ def prompt(monkeypatch):
 
 def test_an_interrupt_within_a_round_never_merges_a_part_of_it(prompt, monkeypatch):
     options = {"algorithm": "local-smg", "workers": 3, "worker_time": [1, 2, 3], "epochs": 6}
-    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrive
+    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrived
 
     def arrive_and_interrupt(*arguments):
-        arrive(*arguments)
         if next(arrivals) == 8:
             signal.raise_signal(signal.SIGINT)
+        return arrive(*arguments)
 
-    monkeypatch.setattr(Coordinator, "arrive", arrive_and_interrupt)
+    monkeypatch.setattr(Coordinator, "arrived", arrive_and_interrupt)
     interrupted(None, **options)
     assert psgd.load_run("run").summary["gradients_applied"] == 6
     np.testing.assert_equal(simulate(Line(), out="run", resume=True).weights, straight.weights)
@@ -171,11 +171,11 @@ class Tallying(psgd.Rule):
 @pytest.mark.parametrize("options", [{"algorithm": "sync"}, {"aggregate": 3, "max_delay": 0, "rule": Tallying}])
 def test_an_interrupt_within_an_update_leaves_no_short_one(options, prompt, monkeypatch):
     options = options | {"workers": 3, "updates": 6}
-    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrive
+    straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrived
     monkeypatch.setattr(
         Coordinator,
-        "arrive",
-        lambda *given: [arrive(*given), next(arrivals) == 8 and signal.raise_signal(signal.SIGINT)],
+        "arrived",
+        lambda *given: [arrive(*given), next(arrivals) == 8 and signal.raise_signal(signal.SIGINT)][0],
     )
     interrupted(None, **options)
     assert psgd.load_run("run").summary["gradients_applied"] == 6

@@ -12,7 +12,7 @@ from typing import Any
 from psgd.analysis.sweeps.cells import Cell
 from psgd.analysis.sweeps.objects import copied
 from psgd.analysis.sweeps.sources import check_unchanged
-from psgd.assembly.spec import make_plan
+from psgd.assembly.settling import checked_spec
 from psgd.errors import Diverged, InputError, PsgdError
 from psgd.options.declared import PROBLEM_OPTIONS
 from psgd.problems import BUILT_IN
@@ -46,7 +46,7 @@ def check_cells(cells: Iterable[Cell]) -> None:
                 source, options = _own_copy(cell)
                 if loaded != data_key(cell) or not isinstance(cell.problem, str):
                     problem, loaded = load_problem(source, options), data_key(cell)
-                make_plan(problem, None, options)
+                checked_spec(problem, {key: value for key, value in options.items() if key not in PROBLEM_OPTIONS})
             except InputError:
                 raise
             except Exception:

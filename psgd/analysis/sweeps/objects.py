@@ -4,10 +4,8 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -16,17 +14,8 @@ import xxhash
 from psgd.analysis.sweeps.sources import sources_of_file
 from psgd.core.fingerprint import digest
 from psgd.errors import InputError
-from psgd.launching import parcel
-from psgd.launching.shipping import UNPICKLABLE, is_installed, own_modules_by_value
-
-Packed = TypeVar("Packed")
-
-
-def as_shipped(pack: Callable[[Any], Packed], value: Any) -> Packed:
-    """As for a run's ranks: with the user's modules as they are in memory, or else by their names."""
-    with suppress(*UNPICKLABLE), own_modules_by_value():
-        return pack(value)
-    return pack(value)
+from psgd.launching import pickling
+from psgd.launching.shipping import UNPICKLABLE, as_shipped, is_installed
 
 
 def copied(value: Any) -> Any:
@@ -37,7 +26,7 @@ def copied(value: Any) -> Any:
     """
     classes: dict[int, type] = {}
 
-    class Writer(parcel.ProblemPickler):
+    class Writer(pickling.ProblemPickler):
         def persistent_id(self, part: Any) -> int | None:
             if not isinstance(part, type):
                 return None

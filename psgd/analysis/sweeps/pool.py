@@ -15,7 +15,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from psgd.analysis.sweeps.cell_runs import run_cell
 from psgd.analysis.sweeps.cells import Cell
 from psgd.analysis.sweeps.objects import as_shipped
-from psgd.launching import parcel
+from psgd.launching import pickling
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL = 0.2  # seconds
@@ -32,7 +32,7 @@ def run_in_parallel(
     def start_next(slot: int) -> None:
         if waiting:
             cell = waiting.popleft()
-            packed = as_shipped(parcel.dumps, cell)
+            packed = as_shipped(pickling.dumps, cell)
             running[executors[slot].submit(_run_packed, packed, folder_of(cell))] = cell, slot
 
     try:

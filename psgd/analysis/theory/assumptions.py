@@ -81,7 +81,7 @@ def of_decay(case: Case, powers: Powers) -> Iterator[str]:
 
 
 def _of_both(case: Case) -> Iterator[str]:
-    yield from of_options(case.options, case.plan.objective.samples)
+    yield from of_options(case.options, case.spec.objective.data.samples)
     if case.kinks:
         yield f"the network is not smooth ({', '.join(case.kinks)})"
     for stage in case.run.config["earlier_stages"] if case.run else ():

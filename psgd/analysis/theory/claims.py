@@ -9,7 +9,6 @@ import numpy as np
 from psgd.analysis.theory import assumptions as broken
 from psgd.analysis.theory.case import Case
 from psgd.assembly.theorem_steps import CONSISTENT, ONE_COORDINATE, SHUFFLING
-from psgd.core.step_sizes import settled_numbers
 from psgd.theorems import asynchronous, smg
 
 MEAN, LEAST, DISTANCE, PATH = "mean grad_norm^2", "min grad_norm^2", "distance", "path_length"
@@ -47,7 +46,7 @@ def _theorem1(case: Case) -> Iterator[str]:
     yield from broken.of_asynchronous(case)
     setting = case.asynchronous
     if case.power == 0:
-        yield from broken.of_cap(case.plan.lr, setting.samples_per_update * asynchronous.theorem1_cap(setting))
+        yield from broken.of_cap(case.lr, setting.samples_per_update * asynchronous.theorem1_cap(setting))
     elif (case.updates or 0) > _MOST_VARYING_STEPS:
         yield f"more than {_MOST_VARYING_STEPS:,} varying steps are too many to sum"
     elif case.updates:
@@ -59,7 +58,7 @@ def _theorem1(case: Case) -> Iterator[str]:
 def _theorem1_curve(case: Case, versions: np.ndarray) -> np.ndarray:
     setting = case.asynchronous
     if case.power == 0:
-        sums = asynchronous.constant_sums(case.plan.lr / setting.samples_per_update, versions, setting.max_delay)
+        sums = asynchronous.constant_sums(case.lr / setting.samples_per_update, versions, setting.max_delay)
         return asynchronous.theorem1_bound(setting, sums)
     sums = asynchronous.running_sums(case.lrs / setting.samples_per_update, setting.max_delay)
     return asynchronous.theorem1_bound(setting, sums)[versions - 1]
@@ -69,12 +68,12 @@ def _theorem3(case: Case) -> Iterator[str]:
     yield from broken.of_asynchronous(case)
     yield from broken.of_constant_step(case)
     setting = case.asynchronous
-    yield from broken.of_cap(case.plan.lr, setting.samples_per_update * asynchronous.theorem3_cap(setting))
+    yield from broken.of_cap(case.lr, setting.samples_per_update * asynchronous.theorem3_cap(setting))
 
 
 def _theorem3_curve(case: Case, versions: np.ndarray) -> np.ndarray:
     setting = case.asynchronous
-    return asynchronous.theorem3_bound(setting, case.plan.lr / setting.samples_per_update, versions)
+    return asynchronous.theorem3_bound(setting, case.lr / setting.samples_per_update, versions)
 
 
 def _corollary(name: str, title: str, method: str, least_updates: Any, step: Any, bound: Any) -> Claim:
@@ -88,8 +87,8 @@ def _corollary(name: str, title: str, method: str, least_updates: Any, step: Any
             yield f"at this delay it needs {np.ceil(least_updates(setting)):,.0f} updates, not {case.updates:,}"
         elif case.updates:
             lr = setting.samples_per_update * step(setting, case.updates)
-            if not math.isclose(case.plan.lr, lr, rel_tol=broken.TOLERANCE):
-                yield f"its lr is {lr:.4g}, not {case.plan.lr:.4g}; see --lr-schedule {name}"
+            if not math.isclose(case.lr, lr, rel_tol=broken.TOLERANCE):
+                yield f"its lr is {lr:.4g}, not {case.lr:.4g}; see --lr-schedule {name}"
 
     return Claim(
         title, method, "a bound that is free of the delay, and falls as K^(-1/2)", MEAN, _ASYNCHRONOUS_CONSTANTS,
@@ -100,7 +99,7 @@ def _corollary(name: str, title: str, method: str, least_updates: Any, step: Any
 def _falling_steps(powers: smg.Powers) -> Callable[[Case], Iterator[str]]:
     def assumptions(case: Case) -> Iterator[str]:
         yield from broken.of_smg(case)
-        yield from broken.of_cap(case.plan.lr, smg.cap(case.smg))
+        yield from broken.of_cap(case.lr, smg.cap(case.smg))
         yield from broken.of_decay(case, powers)
 
     return assumptions
@@ -110,7 +109,7 @@ def _smg_theorem4(case: Case) -> Iterator[str]:
     yield from broken.of_smg(case)
     if case.options.sampling != "rr" and case.smg.samples > 1:
         yield f"{case.options.sampling} does not reshuffle each epoch; it needs --sampling rr"
-    yield from broken.of_cap(case.plan.lr, smg.theorem4_cap(case.smg))
+    yield from broken.of_cap(case.lr, smg.theorem4_cap(case.smg))
     yield from broken.of_constant_step(case)
     yield from broken.of_length(case)
 
@@ -123,10 +122,10 @@ def _smg_theorem5(case: Case) -> Iterator[str]:
 
 def _smg_theorem6(case: Case) -> Iterator[str]:
     yield from broken.of_smg(case)
-    yield from broken.of_cap(case.plan.lr, smg.cap(case.smg))
+    yield from broken.of_cap(case.lr, smg.cap(case.smg))
     yield from broken.of_kl(case)
     exponent, constant = case.constants["kl_exponent"], case.constants["kl_constant"]
-    first = case.plan.lr * settled_numbers(case.options.lr_schedule).get("knee", 0)
+    first = case.lr * case.options.theorem_step.get("knee", 0)
     if exponent is not None and (exponent != 0.5 or constant is None):
         yield "it needs the KL inequality with the exponent 1/2 and a known c"
     elif not first:
@@ -167,7 +166,7 @@ CLAIMS = {
     "smg_theorem4": Claim(
         "SMG Theorem 4", SHUFFLING, "a bound under reshuffling, which falls as T^(-2/3) for one gamma", LEAST,
         (*_CAP_CONSTANTS, "growth_offset", "sample_gap", "initial_grad_norm"), _smg_theorem4,
-        curve=lambda case, versions: smg.theorem4_bound(case.smg, case.plan.lr, versions),
+        curve=lambda case, versions: smg.theorem4_bound(case.smg, case.lr, versions),
     ),
     "smg_theorem5": Claim(
         "SMG Theorem 5", SHUFFLING, "the path has finite length, and ends at a stationary point", PATH, _CAP_CONSTANTS,

@@ -71,12 +71,12 @@ def _setting(case: Case) -> dict[str, Any]:
     options = case.options
     return {
         **{name: getattr(options, name) for name in ("algorithm", "sampling", "batch_size", "aggregate", "beta")},
-        "samples": case.plan.objective.samples,
-        "dimension": case.plan.layout.dimension,
+        "samples": case.spec.objective.data.samples,
+        "dimension": case.spec.layout.dimension,
         "updates": case.updates,
         "max_delay": case.max_delay,
         "lr": options.lr,
-        "lr_schedule": options.lr_schedule,
+        "lr_schedule": options.record()["lr_schedule"],
     }
 
 

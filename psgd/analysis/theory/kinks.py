@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 from torch.overrides import TorchFunctionMode
 
-from psgd.core.layout import Vector
 from psgd.core.objective import Objective
-from psgd.core.sampling import Sampler
-from psgd.core.worker import Worker
+from psgd.core.worker import trial_worker
 
 _KINKED = (
     "relu", "leaky_relu", "prelu", "rrelu", "selu", "hardtanh", "hardswish", "hardsigmoid", "hardshrink",
@@ -32,9 +30,9 @@ class _Listener(TorchFunctionMode):
 
 def kinks(objective: Objective, batch_size: int) -> list[str]:
     """Those that one batch's loss passes through on its way from the parameters."""
-    rows, read = np.arange(min(batch_size, objective.samples)), Vector(objective.layout)
-    objective.pack(read)
-    worker = Worker(objective, Sampler([rows], batch_size, "ig", 0), rows, 0)
-    with worker.working(read, Vector(objective.layout)), _Listener() as listener:
-        worker.training_figures()
+    with (
+        trial_worker(objective, np.arange(min(batch_size, objective.data.samples)), 0) as worker,
+        _Listener() as listener,
+    ):
+        worker.training_metrics()
     return sorted(listener.heard)

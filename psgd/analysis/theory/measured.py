@@ -9,7 +9,6 @@ from psgd.analysis.rates import fit_rate
 from psgd.analysis.sweeps.results import WORSENED, outcome_of
 from psgd.analysis.theory.case import Case
 from psgd.analysis.theory.claims import DISTANCE, LEAST, MEAN, PATH, Claim
-from psgd.core.step_sizes import settled_numbers
 
 _FEWEST_POINTS = 3
 
@@ -63,12 +62,12 @@ class Measured:
             yield f"The step stays at the cap until epoch {self._knee():,.0f}, so the 1/T rate cannot show yet."
         if MEAN in self.series and len(self.versions) < case.updates:
             yield f"The mean rests on {len(self._metrics):,} evaluations and misses fast falls; see --eval-every."
-        rows, samples = case.options.eval_samples, case.plan.objective.samples
+        rows, samples = case.options.eval_samples, case.spec.objective.data.samples
         if isinstance(rows, int) and rows < samples:
             yield f"grad_norm is that of {rows:,} of the {samples:,} rows; see --eval-samples."
 
     def _knee(self) -> float:
-        return settled_numbers(self._case.options.lr_schedule).get("knee", 0)
+        return self._case.options.theorem_step.get("knee", 0)
 
     def _late(self) -> np.ndarray:
         """The rates are asymptotic, so they are fitted on the last decade, and after any epochs at the cap."""

@@ -45,16 +45,16 @@ def is_evenly_padded(call: Call) -> bool:
 
 
 def convolution(call: Call, weights: Weights) -> Step:
-    weight, bias, by_weight, by_bias, is_first = weights
+    weight, bias, weight_grad, bias_grad, is_first = weights
     stride, padding, dilation, groups = geometry = _geometry(*call.arguments, **call.keywords)
     settings = ([len(weight)], stride, padding, dilation, False, [0, 0], groups, [not is_first, True, bias is not None])
 
-    def backward(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        by_input, weight_slope, bias_slope = _backward(slope, x, weight.to(memory_format=_LAST), *settings)
-        by_weight.copy_(weight_slope)
-        if by_bias is not None:
-            by_bias.copy_(bias_slope)
-        return by_input
+    def backward(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        input_grad, weight_slope, bias_slope = _backward(grad, x, weight.to(memory_format=_LAST), *settings)
+        weight_grad.copy_(weight_slope)
+        if bias_grad is not None:
+            bias_grad.copy_(bias_slope)
+        return input_grad
 
     return Step(lambda x: torch.conv2d(x, weight.to(memory_format=_LAST), bias, *geometry), backward)
 
@@ -84,4 +84,4 @@ def pooled_convolution(call: Call, pooling: Call, weights: Weights) -> Step:
         pooled, *winners[:] = functional.max_pool2d(convolve(x), *pooling.arguments, **keywords)
         return pooled
 
-    return Step(forward, lambda slope, x, y: gradient(slope, x, winners.pop()))
+    return Step(forward, lambda grad, x, y: gradient(grad, x, winners.pop()))

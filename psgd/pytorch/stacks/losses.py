@@ -1,4 +1,4 @@
-"""One of torch's own losses, with its slope by the model's output."""
+"""One of torch's own losses, with the gradient of the model's output."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.stacks.inspection import is_altered
+from psgd.pytorch.tensors import backpropagate
 
 _aten = torch.ops.aten
 _MEAN = 1  # aten's code for that reduction
@@ -22,7 +22,7 @@ def is_stock(loss_fn: Any) -> bool:
     return is_torchs and getattr(loss_fn, "reduction", None) != "none"
 
 
-def with_slope(loss_fn: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor], tuple[Tensor, Any]]:
+def with_grad(loss_fn: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor], tuple[Tensor, Any]]:
     """The commonest three, with their default settings, need no graph."""
     one = torch.ones((), dtype=dtype)
 
@@ -48,8 +48,8 @@ def with_slope(loss_fn: Any, dtype: torch.dtype) -> Callable[[Tensor, Tensor], t
         if not _are_labels(outputs, targets):
             return any_loss(outputs, targets)
         logs = outputs.log_softmax(1)
-        loss, slope = likelihood(logs, targets)
-        return loss, torch._log_softmax_backward_data(slope, logs, 1, dtype)
+        loss, grad = likelihood(logs, targets)
+        return loss, torch._log_softmax_backward_data(grad, logs, 1, dtype)
 
     direct = {
         (nn.MSELoss, functional.mse_loss): squared_error,

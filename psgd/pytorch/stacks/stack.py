@@ -23,7 +23,7 @@ class LayerStack:
     def __init__(self, model: nn.Module, loss_fn: Any, gradients: Mapping[int, Tensor], may_drop_out: bool) -> None:
         self.may_drop_out = may_drop_out
         self._model, self._gradients = model, gradients
-        self._loss_and_slope = losses.with_slope(loss_fn, next(iter(gradients.values())).dtype)
+        self._loss_and_grad = losses.with_grad(loss_fn, next(iter(gradients.values())).dtype)
         self._steps: dict[object, list[Step] | None] = {}
 
     def steps_for(self, batch: Any) -> list[Step] | None:
@@ -46,10 +46,10 @@ class LayerStack:
         values = [inputs]
         for forward, _ in steps:
             values.append(forward(values[-1]))
-        loss, slope = self._loss_and_slope(values[-1], targets)
+        loss, grad = self._loss_and_grad(values[-1], targets)
         for _, backward in reversed(steps):
             output = values.pop()
-            slope = backward(slope, values[-1], output)
+            grad = backward(grad, values[-1], output)
         return loss.item()
 
     def _knows(self, calls: list[Call]) -> bool:
@@ -62,7 +62,7 @@ class LayerStack:
             call = calls.pop(0)
             if call.name not in _WITH_PARAMETERS:
                 step = steps.WITHOUT_PARAMETERS[call.name](call)
-                yield step._replace(backward=lambda slope, x, y: slope) if is_first else step
+                yield step._replace(backward=lambda grad, x, y: grad) if is_first else step
                 continue
             weights, is_first = Weights.of(call, self._gradients, is_first), False
             is_pooled = call.name == "conv2d" and calls and calls[0].name == "max_pool2d"

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from psgd.pytorch import fast_linear
-from psgd.pytorch.backward import backpropagate
 from psgd.pytorch.faster_kernels import FasterKernels
 from psgd.pytorch.stacks.recording import Call
+from psgd.pytorch.tensors import backpropagate
 
 _aten = torch.ops.aten
 
 
 class Step(NamedTuple):
     forward: Callable[[Tensor], Tensor]
-    # The slope by the step's input, from that by its output, its input and its output.
+    # The grad by the step's input, from that by its output, its input and its output.
     backward: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
@@ -25,9 +25,9 @@ class Weights(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
-    by_weight: Tensor
-    by_bias: Tensor | None
-    is_first: bool  # of the layers with parameters, so that nothing needs the slope by its input
+    weight_grad: Tensor
+    bias_grad: Tensor | None
+    is_first: bool  # of the layers with parameters, so that nothing needs its input's gradient
 
     @classmethod
     def of(cls, call: Call, gradients: Mapping[int, Tensor], is_first: bool) -> "Weights":
@@ -39,7 +39,7 @@ class Weights(NamedTuple):
 
 def _reshape(call: Call) -> Step:
     before, after = tuple(call.input_shape), tuple(call.output_shape)
-    return Step(lambda x: x.reshape(after), lambda slope, x, y: slope.reshape(before))
+    return Step(lambda x: x.reshape(after), lambda grad, x, y: grad.reshape(before))
 
 
 def _dropout(call: Call) -> Step:
@@ -51,11 +51,11 @@ def _dropout(call: Call) -> Step:
             masks[:] = [call.on(ones)]
         return x * masks[0]
 
-    return Step(forward, lambda slope, x, y: slope * masks.pop())
+    return Step(forward, lambda grad, x, y: grad * masks.pop())
 
 
 def _gelu(call: Call) -> Step:
-    return Step(call.on, lambda slope, x, y: _aten.gelu_backward.default(slope, x, **call.keywords))
+    return Step(call.on, lambda grad, x, y: _aten.gelu_backward.default(grad, x, **call.keywords))
 
 
 def _log_softmax(call: Call) -> Step:
@@ -63,7 +63,7 @@ def _log_softmax(call: Call) -> Step:
     if not isinstance(axis, int):
         return _through_autograd(call)
     return Step(
-        lambda x: x.log_softmax(axis), lambda slope, x, y: torch._log_softmax_backward_data(slope, y, axis, y.dtype)
+        lambda x: x.log_softmax(axis), lambda grad, x, y: torch._log_softmax_backward_data(grad, y, axis, y.dtype)
     )
 
 
@@ -76,18 +76,18 @@ def _through_autograd(call: Call) -> Step:
         graph[:] = leaf, call.on(leaf)
         return graph[1].detach()
 
-    def backward(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        backpropagate(graph.pop(), slope)
+    def backward(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        backpropagate(graph.pop(), grad)
         return graph.pop().grad  # type: ignore[return-value]
 
     return Step(forward, backward)
 
 
 WITHOUT_PARAMETERS: dict[str, Callable[[Call], Step]] = {
-    "tanh": lambda call: Step(torch.tanh, lambda slope, x, y: _aten.tanh_backward.default(slope, y)),
-    "sigmoid": lambda call: Step(torch.sigmoid, lambda slope, x, y: _aten.sigmoid_backward.default(slope, y)),
-    "relu": lambda call: Step(torch.relu, lambda slope, x, y: _aten.threshold_backward.default(slope, y, 0)),
-    "silu": lambda call: Step(call.on, lambda slope, x, y: _aten.silu_backward.default(slope, x)),
+    "tanh": lambda call: Step(torch.tanh, lambda grad, x, y: _aten.tanh_backward.default(grad, y)),
+    "sigmoid": lambda call: Step(torch.sigmoid, lambda grad, x, y: _aten.sigmoid_backward.default(grad, y)),
+    "relu": lambda call: Step(torch.relu, lambda grad, x, y: _aten.threshold_backward.default(grad, y, 0)),
+    "silu": lambda call: Step(call.on, lambda grad, x, y: _aten.silu_backward.default(grad, x)),
     "gelu": _gelu,
     "float": _reshape,  # a call that changes the dtype is not recorded
     "log_softmax": _log_softmax,
@@ -99,18 +99,18 @@ WITHOUT_PARAMETERS: dict[str, Callable[[Call], Step]] = {
 
 
 def linear(call: Call, weights: Weights) -> Step:
-    weight, bias, by_weight, by_bias, is_first = weights
+    weight, bias, weight_grad, bias_grad, is_first = weights
     transposed, product = weight.t(), fast_linear.times_transposed
     is_large = weight.dtype == torch.float32 and fast_linear.pays(call.input_shape.numel(), len(weight))
 
-    def backward(slope: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    def backward(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
         if is_large:
-            by_weight.copy_(product(slope.t(), x.t()))
+            weight_grad.copy_(product(grad.t(), x.t()))
         else:
-            torch.mm(slope.t(), x, out=by_weight)
-        if by_bias is not None:
-            torch.sum(slope, 0, out=by_bias)
-        return slope if is_first else product(slope, transposed) if is_large else slope.mm(weight)
+            torch.mm(grad.t(), x, out=weight_grad)
+        if bias_grad is not None:
+            torch.sum(grad, 0, out=bias_grad)
+        return grad if is_first else product(grad, transposed) if is_large else grad.mm(weight)
 
     if is_large:
         return Step(lambda x: product(x, weight, bias), backward)

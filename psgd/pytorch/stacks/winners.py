@@ -1,12 +1,12 @@
 """The gradient of a convolution that is max-pooled, from the windows' winners alone.
 
-Only the largest value of a window has a slope. Torch spreads those over a tensor of zeros and convolves all of
-it, which for windows of 2×2 is four times the arithmetic. With s the slope of filter f's winner at some place:
+Only the largest value of a window has a grad. Torch spreads those over a tensor of zeros and convolves all of
+it, which for windows of 2×2 is four times the arithmetic. With s the grad of filter f's winner at some place:
 
-    by_weight[f] += s × the input's patch at that place        by_input's patch at that place += s × weight[f]
+    weight_grad[f] += s × the input's patch at that place        input_grad's patch at that place += s × weight[f]
 
 Channels-last, each row of a patch is contiguous, and is cut into pieces of one vector each. A row's last piece
-overhangs it. In `by_weight` that part is ignored, and in `weight` it holds zeros.
+overhangs it. In `weight_grad` that part is ignored, and in `weight` it holds zeros.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ _at = np.uint64  # an unsigned index spares the check for a negative one
 
 
 @compiled
-def _by_weight(out: Any, in_filter: Any, images: Any, in_patch: Any, corners: Any, slope: Any, winners: Any) -> None:
-    count, windows, filters = slope.shape
+def _by_weight(out: Any, in_filter: Any, images: Any, in_patch: Any, corners: Any, grad: Any, winners: Any) -> None:
+    count, windows, filters = grad.shape
     starts, factors = np.empty(windows, np.int64), np.empty(windows, np.float32)
     for image in range(count):
         image_start = image * ((len(images) - LANES) // count)
@@ -36,15 +36,15 @@ def _by_weight(out: Any, in_filter: Any, images: Any, in_patch: Any, corners: An
             filter_start, found = f * len(in_filter) * LANES, 0
             for window in range(windows):
                 starts[_at(found)] = image_start + corners[_at(winners[image, window, f])]
-                factors[_at(found)] = slope[image, window, f]
-                found += slope[image, window, f] != 0  # half are zero behind a ReLU, too many for a branch
+                factors[_at(found)] = grad[image, window, f]
+                found += grad[image, window, f] != 0  # half are zero behind a ReLU, too many for a branch
             for piece in range(0, len(in_patch), PIECES):
                 add_pieces(out, filter_start, in_filter, images, in_patch, piece, starts, factors, 0, found)
 
 
 @compiled
-def _by_input(out: Any, in_patch: Any, weight: Any, in_filter: Any, corners: Any, slope: Any, winners: Any) -> None:
-    count, windows, filters = slope.shape
+def _by_input(out: Any, in_patch: Any, weight: Any, in_filter: Any, corners: Any, grad: Any, winners: Any) -> None:
+    count, windows, filters = grad.shape
     starts, factors = np.empty(windows * filters, np.int64), np.empty(windows * filters, np.float32)
     begins, ends = np.empty_like(corners), np.empty_like(corners)
     for image in range(count):
@@ -58,8 +58,8 @@ def _by_input(out: Any, in_patch: Any, weight: Any, in_filter: Any, corners: Any
         for window in range(windows):
             for f in range(filters):
                 end = ends[_at(winners[image, window, f])]
-                starts[_at(end)], factors[_at(end)] = f * len(in_filter) * LANES, slope[image, window, f]
-                ends[_at(winners[image, window, f])] += slope[image, window, f] != 0
+                starts[_at(end)], factors[_at(end)] = f * len(in_filter) * LANES, grad[image, window, f]
+                ends[_at(winners[image, window, f])] += grad[image, window, f] != 0
         for piece in range(0, len(in_patch), PIECES):
             for place in range(len(corners)):
                 patch_start, begin, end = image_start + corners[place], begins[place], ends[place]
@@ -90,21 +90,21 @@ class WinnersGradient:
         for kernel in (_by_weight, _by_input):  # loaded now, before the clock starts
             kernel(nothing, self._in_patch, nothing, self._in_patch, *no_winners)
 
-    def __call__(self, slope: Tensor, x: Tensor, winners: Tensor) -> Tensor:
-        """Write the gradients of the weights, and return the slope by the input."""
-        weight, _, by_weight, by_bias, is_first = self._weights
-        slope, winners = (each.permute(0, 2, 3, 1).flatten(1, 2).contiguous() for each in (slope, winners))
-        if by_bias is not None:
-            torch.sum(slope.flatten(0, 1), 0, out=by_bias)
-        found = (self._corners, slope.numpy(), winners.numpy())
+    def __call__(self, grad: Tensor, x: Tensor, winners: Tensor) -> Tensor:
+        """Write the gradients of the weights, and return the grad by the input."""
+        weight, _, weight_grad, bias_grad, is_first = self._weights
+        grad, winners = (each.permute(0, 2, 3, 1).flatten(1, 2).contiguous() for each in (grad, winners))
+        if bias_grad is not None:
+            torch.sum(grad.flatten(0, 1), 0, out=bias_grad)
+        found = (self._corners, grad.numpy(), winners.numpy())
         out, filters = self._filters.zeros()
         _by_weight(out, self._in_filter, self._images.holding(x), self._in_patch, *found)
-        by_weight.copy_(filters)
+        weight_grad.copy_(filters)
         if is_first:
-            return slope
-        out, by_input = self._images.zeros()
+            return grad
+        out, input_grad = self._images.zeros()
         _by_input(out, self._in_patch, self._filters.holding(weight), self._in_filter, *found)
-        return by_input
+        return input_grad
 
 
 class _Padded(NamedTuple):

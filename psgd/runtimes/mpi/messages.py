@@ -3,44 +3,48 @@
 The server never waits for one transfer, so a slow link delays only its own worker.
 """
 
+import struct
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from psgd.core.codecs import bfloat16
-from psgd.core.layout import Layout, Vector
+from psgd.assembly.spec import Spec
+from psgd.core.codecs import EXACT, Codec
+from psgd.core.layout import Vector
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, NO_GRANT, ORDER, REPLY, RESULT, STOP, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, NO_GRANT, ORDER, RESULT, STOP, Reply
 
 CHUNK_BYTES = 1 << 30  # some libraries count in 32 bits
+_HEADER = struct.Struct(ORDER.format + "q")  # an order or a reply, and the bytes of the encoded values
 _HEADER_TAG, _VECTOR_TAG = 1, 2
 
 
 class _Cargo:
-    """One vector as the messages that carry it, exactly or with its values narrowed to bfloat16."""
+    """One vector as messages: its values through a codec, and then the rest as it is."""
 
-    def __init__(self, vector: Vector, narrow: bool) -> None:
-        self._values = vector.values
-        self._narrowed = np.empty(len(vector.values), bfloat16()) if narrow else None
-        parts = [vector.raw]
-        if self._narrowed is not None:
-            parts = [self._narrowed.view(np.uint8), vector.raw[vector.values.nbytes :]]
-        self.chunks = [
-            [part[start : start + CHUNK_BYTES].data, MPI.BYTE]
-            for part in parts
-            for start in range(0, len(part), CHUNK_BYTES)
-        ]
+    def __init__(self, vector: Vector, codec: Codec) -> None:
+        self._values, self._codec, self._room = vector.values, codec, codec.room_for(vector.values)
+        self._rest = vector.raw[vector.values.nbytes :] if vector.has_state or len(vector.marks) else vector.raw[:0]
+        self._length = -1
+        self.chunks: list[Any] = []
 
-    def load(self) -> None:
-        if self._narrowed is not None:
-            np.copyto(self._narrowed, self._values, "unsafe")
+    def encode(self) -> int:
+        self.expect(self._codec.encode(self._values, self._room))
+        return self._length
 
-    def unload(self) -> None:
-        if self._narrowed is not None:
-            np.copyto(self._values, self._narrowed, "unsafe")
+    def expect(self, length: int) -> None:
+        """So many bytes of encoded values."""
+        if length != self._length:
+            self._length = length
+            self.chunks = [
+                [part[start : start + CHUNK_BYTES].data, MPI.BYTE]
+                for part in (self._room[:length], self._rest)
+                for start in range(0, len(part), CHUNK_BYTES)
+            ]
+
+    def decode(self) -> None:
+        self._codec.decode(self._room[: self._length], self._values)
 
 
 class _Channel:
@@ -48,46 +52,49 @@ class _Channel:
 
     def __init__(self, comm: MPI.Comm, peer: int, outgoing: dict[int, _Cargo], incoming: dict[int, _Cargo]) -> None:
         self._comm, self._peer, self._outgoing, self._incoming = comm, peer, outgoing, incoming
-        self._header = bytearray(ORDER.size)
+        self._header = bytearray(_HEADER.size)
         self._awaited: deque[MPI.Request] = deque()
         self._cargo: _Cargo | None = None
         self.sends: list[MPI.Request] = []  # each keeps its buffer alive
 
-    def send(self, kind: int, header: bytes) -> None:
+    def send(self, kind: int, *words: float) -> None:
+        cargo = self._outgoing.get(kind)
+        header = _HEADER.pack(*words, cargo.encode() if cargo else 0)
         self.sends.append(self._comm.Isend(header, self._peer, _HEADER_TAG))
-        if cargo := self._outgoing.get(kind):
-            cargo.load()
+        if cargo:
             self.sends += [self._comm.Isend(chunk, self._peer, _VECTOR_TAG) for chunk in cargo.chunks]
 
     def listen(self) -> MPI.Request:
         return self._comm.Irecv(self._header, self._peer, _HEADER_TAG)
 
     def advance(self, kind_at: int) -> MPI.Request | tuple[Any, ...]:
-        """Once the last request has completed: the next one, or the header of a message that is whole."""
-        header = ORDER.unpack(self._header)
+        """Once the last request has completed: the next one, or the order or reply of a message that is whole."""
+        header = _HEADER.unpack(self._header)
         if self._cargo is None and (cargo := self._incoming.get(header[kind_at])):
             self._cargo = cargo
+            cargo.expect(header[-1])
             self._awaited.extend(self._comm.Irecv(chunk, self._peer, _VECTOR_TAG) for chunk in cargo.chunks)
         while self._awaited:
             if not (request := self._awaited.popleft()).Test():
                 return request
         if self._cargo:
-            self._cargo.unload()
+            self._cargo.decode()
             self._cargo = None
-        return header
+        return header[:-1]
 
 
-def _cargoes(read: Vector, result: Vector, narrow: bool) -> tuple[dict[int, _Cargo], dict[int, _Cargo]]:
+def _cargoes(read: Vector, result: Vector, codec: Codec) -> tuple[dict[int, _Cargo], dict[int, _Cargo]]:
     """For orders and for replies. An evaluation always sees the exact weights."""
-    return {COMPUTE: _Cargo(read, narrow), EVALUATE: _Cargo(read, False)}, {RESULT: _Cargo(result, narrow)}
+    return {COMPUTE: _Cargo(read, codec), EVALUATE: _Cargo(read, EXACT)}, {RESULT: _Cargo(result, codec)}
 
 
 class MessageServer:
-    def __init__(self, comm: MPI.Comm, layout: Layout, workers: Sequence[int], narrow: bool) -> None:
+    def __init__(self, comm: MPI.Comm, spec: Spec, workers: Sequence[int]) -> None:
+        layout, rank_of = spec.layout, spec.topology.rank_of
         self.reads = {worker: Vector(layout) for worker in workers}
         self.results = {worker: Vector(layout) for worker in workers}
         self._channels = [
-            _Channel(comm, worker + 1, *_cargoes(self.reads[worker], self.results[worker], narrow))
+            _Channel(comm, rank_of(worker), *_cargoes(self.reads[worker], self.results[worker], spec.codec))
             for worker in workers
         ]
         self._places = {worker: place for place, worker in enumerate(workers)}
@@ -97,7 +104,7 @@ class MessageServer:
     def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
         place = self._places[worker]
         try:
-            self._channels[place].send(kind, ORDER.pack(kind, number, turn, grant))
+            self._channels[place].send(kind, kind, number, turn, grant)
             if kind != STOP:
                 self._requests[place] = self._channels[place].listen()
         except MPI.Exception as error:
@@ -152,9 +159,10 @@ def _raise_unless_killed(error: MPI.Exception) -> None:
 class MessageWorker:
     name = "messages"
 
-    def __init__(self, comm: MPI.Comm, layout: Layout, worker: int, narrow: bool) -> None:
+    def __init__(self, comm: MPI.Comm, spec: Spec, worker: int) -> None:
+        layout = spec.layout
         self.read, self.result, self._worker = Vector(layout), Vector(layout), worker
-        orders, replies = _cargoes(self.read, self.result, narrow)
+        orders, replies = _cargoes(self.read, self.result, spec.codec)
         self._channel = _Channel(comm, 0, replies, orders)
         self._patience = Patience()
 
@@ -170,7 +178,7 @@ class MessageWorker:
         return step
 
     def reply(self, kind: int, samples: int, loss: float) -> None:
-        self._channel.send(kind, REPLY.pack(self._worker, kind, samples, loss))
+        self._channel.send(kind, self._worker, kind, samples, loss)
 
     def _all_sent(self) -> bool:
         return MPI.Request.Testall(self._channel.sends)

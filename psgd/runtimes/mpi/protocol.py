@@ -15,8 +15,8 @@ NO_GRANT = -1.0
 COMPUTE, EVALUATE, WRITE, STOP = range(4)
 ORDER = struct.Struct("qqqd")
 
-# Replies, as (worker, kind, samples, loss). FIGURES and FAILURE announce a Python object on the World.
-RESULT, FIGURES, FAILURE, WRITTEN = range(4)
+# Replies, as (worker, kind, samples, loss). METRICS and FAILURE announce a Python object on the World.
+RESULT, METRICS, FAILURE, WRITTEN = range(4)
 REPLY = struct.Struct("qqqd")
 
 Reply = tuple[int, int, int, float]

@@ -1,20 +1,37 @@
-"""The workers as the server sees them. The three classes are the three ways to read the iterate."""
+"""The server's loop, and its workers as it sees them. The three classes are the three ways to read the iterate."""
 
+import functools
 import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from psgd.assembly.spec import Plan
-from psgd.core.coordinator import Coordinator
+from psgd.assembly.spec import Spec
+from psgd.core.coordinator import FAILED, Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
-from psgd.core.rule import Rule, Update
+from psgd.core.server import Server
+from psgd.core.writes import GrantedWrites
 from psgd.runtimes.mpi.deadlines import Deadlines
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.process import PROCESS
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, FIGURES, NO_GRANT, RESULT, WRITE, ServerEnd
+from psgd.runtimes.mpi.protocol import (
+    COMPUTE,
+    EVALUATE,
+    FAILURE,
+    METRICS,
+    NO_GRANT,
+    RESULT,
+    STOP,
+    WRITE,
+    WRITTEN,
+    ServerEnd,
+)  # fmt: skip
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
-from psgd.runtimes.mpi.world import World
+from psgd.runtimes.mpi.world import GRACE, World
 from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.runtime import TICK, Execute, Runtime, Tick
+
+_LAST_CHANCE = 4  # further deadlines that a run waits, when only silent workers could move it on
 
 
 class Evaluation(NamedTuple):
@@ -22,173 +39,236 @@ class Evaluation(NamedTuple):
     started: float
 
 
-class RemoteWorkers:
+class RemoteWorkers(Runtime):
     """Consistent reads: a worker gets a copy of one version."""
 
-    def __init__(self, world: World, link: ServerEnd, plan: Plan, coordinator: Coordinator) -> None:
-        self._world, self._link, self._coordinator = world, link, coordinator
-        self.deadlines = Deadlines(plan.options.worker_timeout)
-        self._server, self._x = coordinator.server, coordinator.server.x
+    def __init__(
+        self,
+        spec: Spec,
+        coordinator: Coordinator,
+        server: Server,
+        world: World,
+        link: ServerEnd,
+        notice: Callable[[str], None],
+    ) -> None:
+        self._spec, self._coordinator, self._server, self._x = spec, coordinator, server, server.x
+        self._world, self._link, self._notice, self._rank_of = world, link, notice, spec.topology.rank_of
+        self._deadlines = Deadlines(spec.options.worker_timeout)
         self._vectors = {worker: (link.results[worker], read) for worker, read in link.reads.items()}
-        self._snapshots: dict[int, Vector] | None = {} if plan.shows_weights else None
-        self.busy: dict[int, Job | Evaluation] = {}
-        self.overdue: dict[int, float] = {}  # since when, by worker
-        self.failure: Outcome | None = None
-        self.start_clock()
+        self._snapshots: dict[int, Vector] = {}
+        self._busy: dict[int, Job | Evaluation] = {}
+        self._overdue: dict[int, float] = {}  # since when, by worker
+        self._failure: Outcome | None = None
+        self._start_clock()
 
-    def start_clock(self) -> None:
-        self.origin = time.perf_counter() - self._coordinator.train_seconds
-        self.last_heard = self._coordinator.train_seconds
+    def run(self, execute: Execute, tick: Tick) -> Outcome | None:
+        coordinator, next_tick = self._coordinator, 0.0
+        self._start_clock()
+        execute(coordinator.begin())
+        # The first evaluation comes before the clock starts, so that all workers start level.
+        while coordinator.evaluating and not coordinator.done and not self._failure:
+            self._collect(execute, TICK)
+            execute(tick(coordinator.train_seconds))
+            self._look_for_silence(execute)
+        self._start_clock()
+        while not self._failure:
+            now = time.perf_counter() - self._origin
+            if now >= next_tick:
+                next_tick = now + TICK
+                execute(tick(now))
+                self._look_for_silence(execute)
+            patience = self._hand_out(execute, now)
+            if coordinator.status and coordinator.done:
+                return None
+            self._collect(execute, patience)
+        execute(coordinator.halt(FAILED, self._failure.reason, self.now()))
+        return self._failure
+
+    def dismiss(self, in_haste: bool) -> set[int]:
+        """Stop the workers, and discard what they still send. Returns the ranks that do not answer in time."""
+        for worker in self._link.reads:
+            self._link.send(worker, STOP)
+        # After a good run a slow worker may finish its dropped job, so that the script can go on with all ranks.
+        patience = {
+            worker: GRACE if in_haste or worker in self._overdue else self._deadlines.for_job(worker)
+            for worker in self._busy
+        }
+        began = time.monotonic()
+        while patience and time.monotonic() - began < max(patience.values()):
+            for worker, kind, _, _ in self._link.receive(TICK):
+                if kind in (METRICS, FAILURE):
+                    self._world.receive(self._rank_of(worker))
+                if kind != WRITTEN:
+                    patience.pop(worker, None)
+        return set(map(self._rank_of, patience))
 
     def now(self) -> float:
-        return time.perf_counter() - self.origin
+        return time.perf_counter() - self._origin
 
-    def send(self, job: Job) -> None:
+    def read(self, job: Job) -> None:
         worker = job.worker
-        self.busy[worker] = job
+        self._busy[worker] = job
         self._link.reads[worker].raw[:] = self._x.raw
         self._link.send(worker, COMPUTE, job.number, job.turn)
 
-    def fetch(self, job: Job) -> tuple[Vector, Vector]:
+    def compute(self, job: Job) -> None:
+        raise AssertionError("a real job is computed before it arrives")
+
+    def vectors(self, job: Job) -> tuple[Vector, Vector]:
         return self._vectors[job.worker]
 
-    def evaluate(self, version: int) -> None:
+    def evaluate(self, version: int, worker: int | None) -> None:
         """The snapshot is the read of the worker that the last update freed, so it needs no memory of its own."""
-        worker = self._coordinator.scheduler.borrow_worker()
-        self.busy[worker] = Evaluation(version, self.now())
+        assert worker is not None
+        self._busy[worker] = Evaluation(version, self.now())
         self._link.reads[worker].raw[:] = self._server.evaluated_iterate().raw
         self._link.send(worker, EVALUATE, version)
 
     def snapshot(self, version: int) -> Vector:
-        assert self._snapshots is not None
         return self._snapshots.pop(version)
 
-    def collect(self, timeout: float) -> None:
-        """Pass on to the coordinator whatever has arrived."""
-        longest = self.deadlines.longest
+    def _start_clock(self) -> None:
+        self._origin = time.perf_counter() - self._coordinator.train_seconds
+        self._last_heard = self._coordinator.train_seconds
+
+    def _hand_out(self, execute: Execute, now: float) -> float:
+        """Returns how long the server may then wait for replies."""
+        execute(self._coordinator.hand_out(now))
+        return TICK
+
+    def _collect(self, execute: Execute, timeout: float) -> None:
+        longest = self._deadlines.longest
         for worker, kind, samples, loss in self._link.receive(timeout):
-            now = self.last_heard = time.perf_counter() - self.origin
+            now = self._last_heard = time.perf_counter() - self._origin
             if kind == RESULT:
-                job: Job = self.busy.pop(worker)  # type: ignore[assignment]
+                job: Job = self._busy.pop(worker)  # type: ignore[assignment]
                 job.samples, job.loss = samples, loss
                 if now - job.started > longest[worker]:
                     longest[worker] = now - job.started
-                self._coordinator.arrive(job, now)
-            elif kind in (FIGURES, FAILURE):
-                self._take_object(worker, kind, now)
-            if self.overdue and self.overdue.pop(worker, None) is not None:
-                self.deadlines.answered_late(worker)
+                execute(self._coordinator.arrived(job, now))
+            elif kind in (METRICS, FAILURE):
+                self._take_object(execute, worker, kind, now)
+            if self._overdue and self._overdue.pop(worker, None) is not None:
+                self._deadlines.answered_late(worker)
 
-    def give_up_on_overdue(self, now: float) -> list[int]:
-        """Returns the workers that have newly become overdue."""
-        late, killed = [], PROCESS.killed()
-        for worker, task in list(self.busy.items()):
-            allowed = self.deadlines.for_job if isinstance(task, Job) else self.deadlines.for_evaluation
-            if worker not in self.overdue and (now - task.started > allowed(worker) or worker + 1 in killed):
-                self.overdue[worker] = now
-                late.append(worker)
-                if isinstance(task, Job):
-                    self._coordinator.lose(task, now)
-                else:
-                    self._coordinator.evaluated(task.version, None)
-        return late
-
-    def silent(self) -> list[int]:
-        return sorted(self.overdue)
-
-    def finish_writes(self) -> None:
-        pass
-
-    def _take_object(self, worker: int, kind: int, now: float) -> None:
-        value, task = self._world.receive(worker + 1), self.busy.pop(worker, None)
+    def _take_object(self, execute: Execute, worker: int, kind: int, now: float) -> None:
+        value, task = self._world.receive(self._rank_of(worker)), self._busy.pop(worker, None)
         if kind == FAILURE:
-            self.failure = self.failure or value
+            self._failure = self._failure or value
             return
         assert isinstance(task, Evaluation)
-        self.deadlines.longest_evaluation = max(self.deadlines.longest_evaluation, now - task.started)
-        self._coordinator.give_back(worker, now)
-        if worker not in self.overdue:
-            if self._snapshots is not None:  # copied, since an earlier evaluation may still be out
+        self._deadlines.longest_evaluation = max(self._deadlines.longest_evaluation, now - task.started)
+        self._coordinator.returned(worker, now)
+        if worker not in self._overdue:
+            if self._spec.shows_weights:  # copied, since an earlier evaluation may still be out
                 self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[worker].raw.copy())
-            self._coordinator.evaluated(task.version, value)
+            execute(self._coordinator.evaluated(task.version, value))
+
+    def _look_for_silence(self, execute: Execute) -> None:
+        now, killed, coordinator = self.now(), PROCESS.killed(), self._coordinator
+        for worker, task in list(self._busy.items()):
+            allowed = self._deadlines.for_job if isinstance(task, Job) else self._deadlines.for_evaluation
+            rank = self._rank_of(worker)
+            if worker not in self._overdue and (now - task.started > allowed(worker) or rank in killed):
+                self._overdue[worker] = now
+                self._notice(f"rank {rank} does not answer; the run goes on without it until it does")
+                execute(
+                    coordinator.lost(task, now) if isinstance(task, Job) else coordinator.evaluated(task.version, None)
+                )
+        if self._busy.keys() <= self._overdue.keys() and (silent := self._silent()):
+            since = max([self._last_heard, *self._overdue.values()])
+            if now - since > _LAST_CHANCE * max(map(self._deadlines.for_job, silent)):
+                ranks = ", ".join(f"rank {self._rank_of(worker)}" for worker in silent)
+                self._failure = Outcome(FAILED, f"no answer from {ranks}, and no other worker can take over")
+
+    def _silent(self) -> list[int]:
+        return sorted(self._overdue)
 
 
 class InconsistentReads(RemoteWorkers):
     """A read is filled block by block, and results that arrive meanwhile are applied between the blocks."""
 
-    def __init__(self, world: World, link: ServerEnd, plan: Plan, coordinator: Coordinator) -> None:
-        super().__init__(world, link, plan, coordinator)
-        self._copies = {
-            worker: [(read.values[block].data, self._x.values[block].data) for block in plan.blocks]
-            for worker, read in link.reads.items()
+    _filling: Iterator[bool] = iter(())
+
+    @functools.cached_property
+    def _copies(self) -> dict[int, list[tuple[memoryview, memoryview]]]:
+        return {
+            worker: [(read.values[block].data, self._x.values[block].data) for block in self._spec.blocks]
+            for worker, read in self._link.reads.items()
         }
 
-    def send(self, job: Job) -> None:
-        worker, server = job.worker, self._server
-        self.busy[worker], job.started = job, self.now()
+    def read(self, job: Job) -> None:
+        self._filling = self._fill(job)
+
+    def _hand_out(self, execute: Execute, now: float) -> float:
+        if next(self._filling, False):
+            return 0
+        execute(actions := self._coordinator.hand_out(self.now(), most=1))
+        next(self._filling, False)
+        return 0 if actions else TICK
+
+    def _fill(self, job: Job) -> Iterator[bool]:
+        """It pauses between two blocks if replies are waiting."""
+        worker = job.worker
         self._link.reads[worker].state[:] = self._x.state
-        versions = job.block_versions = []
+        versions: list[int] = []
         for target, source in self._copies[worker]:
             if versions and self._link.may_have_replies():
-                self.collect(0)
+                yield True
             target[:] = source
-            versions.append(server.version)
+            versions.append(self._server.version)
+        self._busy[worker], job.block_versions = job, versions
         self._link.send(worker, COMPUTE, job.number, job.turn)
 
 
-class Hogwild(RemoteWorkers, Rule):
-    """Workers read and write the shared iterate themselves; the server's step only grants the write.
+class SharedReads(RemoteWorkers):
+    """Hogwild: workers read and write the iterate themselves. Each grant of a write rides with the next order.
 
     A read counts as the oldest version whose write, by another worker, may still be under way.
     """
 
-    def __init__(self, world: World, link: ServerEnd, plan: Plan, coordinator: Coordinator) -> None:
-        super().__init__(world, link, plan, coordinator)
-        assert isinstance(link, SharedMemoryServer)
-        self._written, self._granted = link.region.writes, dict.fromkeys(link.reads, 0)  # counts, by worker
-        self._grants: dict[int, float] = {}  # not yet sent; each rides with its worker's next order
-        self._writing: dict[int, int] = {}  # the version of each write that may be incomplete
-        coordinator.server.stepper = self
-        coordinator.scheduler.visible = self._visible
+    @functools.cached_property
+    def _grants(self) -> GrantedWrites:
+        assert isinstance(self._server.stepper, GrantedWrites)
+        return self._server.stepper
 
-    def step(self, x: object, gradient: object, update: Update) -> None:
-        worker = update.worker
-        self._granted[worker] += 1
-        self._writing[worker], self._grants[worker] = update.version, update.lr
+    def read(self, job: Job) -> None:
+        self._busy[job.worker] = job
+        self._link.send(job.worker, COMPUTE, job.number, job.turn, self._grants.unsent.pop(job.worker, NO_GRANT))
 
-    def send(self, job: Job) -> None:
-        self.busy[job.worker] = job
-        self._link.send(job.worker, COMPUTE, job.number, job.turn, self._grants.pop(job.worker, NO_GRANT))
-
-    def evaluate(self, version: int) -> None:
+    def evaluate(self, version: int, worker: int | None) -> None:
         self.finish_writes()
-        super().evaluate(version)
-
-    def collect(self, timeout: float) -> None:
-        if self._grants:
-            self._send_grants()
-        super().collect(timeout)
+        super().evaluate(version, worker)
 
     def finish_writes(self) -> None:
         """A worker that is paused in mid-write is not waited for long."""
         self._send_grants()
         wait_for(lambda: self._visible(-1) == self._server.version, timeout=1.0)
 
-    def silent(self) -> list[int]:
+    def _hand_out(self, execute: Execute, now: float) -> float:
+        execute(self._coordinator.hand_out(now, visible=self._visible))
+        self._send_grants()
+        return TICK
+
+    def _silent(self) -> list[int]:
         """A granted write cannot be taken back, so a worker that is paused within one holds up the run."""
         self._visible(-1)
-        return sorted({*self.overdue, *self._writing})
+        return sorted({*self._overdue, *self._grants.incomplete})
 
     def _send_grants(self) -> None:
-        while self._grants:
-            worker, grant = self._grants.popitem()
+        while self._grants.unsent:
+            worker, grant = self._grants.unsent.popitem()
             self._link.send(worker, WRITE, grant=grant)
 
     def _visible(self, reader: int) -> int:
-        oldest = self._server.version
-        for worker, version in tuple(self._writing.items()):
-            if self._written[worker][0] == self._granted[worker]:
-                del self._writing[worker]
+        assert isinstance(self._link, SharedMemoryServer)
+        oldest, grants, written = self._server.version, self._grants, self._link.region.writes
+        for worker, version in tuple(grants.incomplete.items()):
+            if written[worker][0] == grants.counts[worker]:
+                del grants.incomplete[worker]
             elif worker != reader and version < oldest:
                 oldest = version
         return oldest
+
+
+BY_READ = {"copy": RemoteWorkers, "blocks": InconsistentReads, "shared": SharedReads}

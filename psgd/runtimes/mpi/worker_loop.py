@@ -10,7 +10,7 @@ from psgd.runtimes.mpi.protocol import (
     COMPUTE,
     EVALUATE,
     FAILURE,
-    FIGURES,
+    METRICS,
     RESULT,
     STOP,
     WorkerEnd,
@@ -19,9 +19,8 @@ from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import failure
 
 
-def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float] | None) -> None:
-    """`worker` is a `Worker` or an `EpochWorker`."""
-    index = world.rank - 1
+def work(world: World, link: WorkerEnd, worker: Any, index: int, job_seconds: Iterator[float] | None) -> None:
+    """`worker` is a `Worker` or an `EpochWorker`, and `index` its number."""
     while True:
         try:
             kind, number, turn, _ = link.receive()
@@ -35,7 +34,7 @@ def work(world: World, link: WorkerEnd, worker: Any, job_seconds: Iterator[float
                     time.sleep(max(0.0, finish - time.monotonic()))
                 link.reply(RESULT, samples, loss)
             elif kind == EVALUATE:
-                _reply_with(world, link, FIGURES, worker.evaluate(number))
+                _reply_with(world, link, METRICS, worker.evaluate(number))
             elif kind == STOP:
                 return
         except BaseException as error:

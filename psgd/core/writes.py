@@ -1,5 +1,6 @@
-"""Updates that change only a part of the vector, as in the analysis of inconsistent reads."""
+"""Updates that are no whole step by the server: of a part of the vector, or written by a worker."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +18,19 @@ class PartialWrite(Rule):
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         part = self._part_at(update.version)
         super().step(x[part], gradient[part], update)
+
+
+class GrantedWrites(Rule):
+    """Hogwild's step, which only grants the write. The runtime passes each grant on, and sees it completed."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[int] = Counter()  # by worker, as are the others
+        self.unsent: dict[int, float] = {}  # the step size
+        self.incomplete: dict[int, int] = {}  # the version
+
+    def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
+        self.counts[update.worker] += 1
+        self.incomplete[update.worker], self.unsent[update.worker] = update.version, update.lr
 
 
 def random_block(blocks: Sequence[slice], seed: int) -> Callable[[int], slice]:

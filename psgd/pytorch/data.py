@@ -1,4 +1,4 @@
-"""From row numbers to a batch."""
+"""A torch problem's data: from row numbers to a batch."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from psgd.core.fingerprint import digest
 from psgd.core.randomness import global_generators_kept, seed_global_generators
+from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
 from psgd.pytorch.tensors import to_array, to_arrays, to_tensor
 
@@ -68,6 +69,29 @@ def _columns(data: Any) -> list[Any] | None:
         return [data]
     parts = list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
     return parts if parts and all(map(_is_column, parts)) else None
+
+
+class TorchData:
+    def __init__(self, problem: Any, digests_stored_rows: bool) -> None:
+        dtype = next((p.dtype for p in problem.model.parameters() if p.is_floating_point()), torch.float32)
+        self.train = Batches(problem.train_data, problem.collate_fn, dtype)
+        self.test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, dtype)
+        self.samples, self._digests_stored_rows = self.train.samples, digests_stored_rows
+
+    def fingerprint(self) -> dict[str, str]:
+        digests = {}
+        for name, batches in (("train_data", self.train), ("test_data", self.test)):
+            if batches is not None:
+                digests[name] = batches.fingerprint()
+                if self._digests_stored_rows and (stored := batches.stored_rows()):
+                    digests[f"the rows of {name}"] = stored
+        return digests
+
+    def labels(self) -> np.ndarray:
+        return self.train.labels()
+
+    def trial_batch(self, rows: int, seed: int) -> Any:
+        return self.train[evaluation_rows(self.samples, rows, seed)]
 
 
 class Batches:

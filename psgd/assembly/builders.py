@@ -1,0 +1,156 @@
+"""Each role's parts, from a spec. Every runtime builds them here."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from psgd.assembly.spec import Spec
+from psgd.core import writes
+from psgd.core.coordinator import Coordinator
+from psgd.core.delay_rules import RULES
+from psgd.core.layout import Vector
+from psgd.core.limits import Interval
+from psgd.core.rule import Rule, overrides
+from psgd.core.sampling import evaluation_rows
+from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
+from psgd.core.server import Server
+from psgd.core.worker import Worker
+from psgd.errors import InputError, unknown
+from psgd.options.declared import Options
+from psgd.options.parsing import parse_span
+from psgd.problems.loading import find
+
+if TYPE_CHECKING:
+    from psgd.core.epoch_worker import EpochWorker
+
+
+def build_worker(spec: Spec, place: int = 0) -> "Worker | EpochWorker":
+    """`place` is the worker's among those of its host."""
+    options, objective = spec.options, spec.objective
+    assert options.eval_samples is not None
+    rows = evaluation_rows(objective.data.samples, options.eval_samples, options.seed)
+    worker = Worker(
+        objective.engine(place), spec.sampler, rows, options.seed, spec.codec, options.eval_every == "never"
+    )
+    if options.row.job == "gradient":
+        return worker
+    from psgd.core.epoch_worker import EpochWorker  # these load Numba
+    from psgd.problems.compiled_epochs import compiled_epoch
+
+    lr, schedule = options.lr or math.nan, spec.schedule()
+    compiled = None if options.clip_grad_norm else compiled_epoch(spec.problem)
+    return EpochWorker(
+        worker, objective.state.layout, options.beta, lambda epoch: lr * schedule(epoch, epoch),
+        options.clip_grad_norm, compiled,
+    )  # fmt: skip
+
+
+def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Iterator[Any] | None = None) -> Server:
+    """At the problem's own weights. The iterate lies in `raw`, if given. A replay gives the run's `optimizer_log`."""
+    options, x = spec.options, Vector(spec.layout, raw)
+    spec.objective.state.pack(x)
+    rule, stepper = build_rules(spec)
+    if optimizer_log:
+        stepper.follow(optimizer_log)  # type: ignore[attr-defined]
+    return Server(
+        x,
+        rule,
+        stepper,
+        lr=math.nan if options.lr is None else options.lr,  # the user's optimizer has its own
+        schedule=spec.schedule(),
+        workers=options.workers,
+        aggregate=options.aggregate,
+        jobs_per_epoch=spec.budget.jobs_per_epoch,
+        max_norm=options.clip_grad_norm if options.row.job == "gradient" else None,
+        codec=spec.codec,
+    )
+
+
+def build_coordinator(spec: Spec) -> Coordinator:
+    options, jobs_per_epoch = spec.options, spec.budget.jobs_per_epoch
+    # Checkpoints by the wall clock are the recorder's to ask for.
+    span = None if options.checkpoint_every in ("auto", "never") else parse_span(options.checkpoint_every)
+    checkpoints = Interval(span, jobs_per_epoch) if span and span.unit != "seconds" else None
+    evaluations = Interval(parse_span(options.eval_every), jobs_per_epoch)
+    return Coordinator(_scheduler(spec), spec.budget, evaluations, checkpoints, lends_workers=not options.in_process)
+
+
+def build_rules(spec: Spec) -> tuple[Rule, Rule]:
+    """The one that corrects and scales each gradient, and the one that makes the updates. They may be the same."""
+    rule = _given_rule(spec.options)
+    stepper = _STEPPERS[spec.options.row.rule](spec)
+    if stepper and overrides(rule, "step"):
+        raise InputError(f"{type(rule).__name__} has a step of its own, so it takes no optimizer, SMG or --write")
+    return (stepper, stepper) if isinstance(stepper, writes.GrantedWrites) else (rule, stepper or rule)
+
+
+def _scheduler(spec: Spec) -> Scheduler:
+    options = spec.options
+    shape = (options.workers, options.aggregate, spec.own_rows)
+    if options.synchronous and spec.own_rows:
+        return RoundScheduler(options.workers)
+    if options.max_delay is None:
+        return Scheduler(*shape)
+    # Imposed delays come one job at a time, so nothing is dropped, but a read past the bound never starts.
+    if options.delay or (options.on_stale == "drop" and not options.synchronous):
+        return DropScheduler(*shape, options.max_delay)
+    # A read of the shared iterate may miss the writes that other workers have been granted and not yet made.
+    return WaitScheduler(*shape, options.max_delay, lag=options.workers * (options.row.read == "shared"))
+
+
+def _optimizer(spec: Spec) -> Rule | None:
+    options = spec.options
+    if options.write == "block":
+        return writes.PartialWrite(writes.random_block(spec.blocks, options.seed))
+    if options.write == "coordinate":
+        return writes.PartialWrite(writes.random_coordinate(spec.layout.dimension, options.seed))
+    if options.plain_sgd:
+        return None
+    from psgd.pytorch.optimizer_rule import stepper_for
+
+    return stepper_for(options, spec.objective.state, spec.optimizer)
+
+
+def _smg(spec: Spec) -> Rule:
+    from psgd.core.smg_rules import MergeEpochs, ShufflingMomentum  # it loads Numba
+
+    dimension = spec.layout.dimension
+    return (
+        MergeEpochs(dimension) if spec.options.row.rule == "merge" else ShufflingMomentum(dimension, spec.options.beta)
+    )
+
+
+# By an algorithm's rule. None leaves the step to the given rule, whose default is plain SGD.
+_STEPPERS: dict[str, Callable[[Spec], Rule | None]] = {
+    "optimizer": _optimizer,
+    "grant": lambda spec: writes.GrantedWrites(),
+    "smg": _smg,
+    "merge": _smg,
+}
+
+
+def _given_rule(options: Options) -> Rule:
+    rule, arguments = options.rule, options.rule_arg or {}
+    if rule is None:
+        return Rule()
+    if isinstance(rule, str):
+        if ":" not in rule and rule not in RULES:
+            raise unknown("rule", rule, RULES)
+        rule = RULES.get(rule) or find(rule)
+    if isinstance(rule, type) and not issubclass(rule, Rule):
+        raise InputError(f"--rule must be a psgd.Rule, not {rule.__name__}")
+    if callable(rule):
+        try:
+            inspect.signature(rule).bind(**arguments)
+            rule = rule(**arguments)
+        except (TypeError, ValueError) as error:
+            takes = ", ".join(inspect.signature(rule).parameters) or "no arguments"
+            raise InputError(f"--rule-arg: {error}; the rule takes {takes}") from None
+    elif arguments:
+        raise InputError("--rule-arg needs a rule's name or class, and this rule is already built")
+    if not isinstance(rule, Rule):
+        raise InputError(f"--rule must be a psgd.Rule, not {type(rule).__name__}")
+    return rule

@@ -1,0 +1,96 @@
+"""From a problem and resolved options to a spec. What only the problem can tell is settled here, once."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from psgd.assembly.builders import build_rules
+from psgd.assembly.spec import Spec
+from psgd.core.fingerprint import differences
+from psgd.core.objective import Objective
+from psgd.core.partition import partition
+from psgd.core.problem import numpy_objective
+from psgd.core.sampling import Sampler
+from psgd.errors import InputError
+from psgd.options.declared import EVAL_SAMPLES, PROBLEM_OPTIONS, Options, check
+from psgd.options.resolution import refuse_conflicts, resolve
+from psgd.problems.loading import absolute, is_torch_problem, load_problem
+from psgd.runs.run import Run
+
+
+def make_spec(problem: Any, name: str | None, options: Options, settings: Mapping[str, Any] | None = None) -> Spec:
+    """Options from another spec or from a run's record come out as they went in. `settings` are torch's."""
+    if isinstance(options.rule, str):
+        options = dataclasses.replace(options, rule=absolute(options.rule))
+    objective, optimizer, options = _with_model(problem, options, settings)
+    data = objective.data
+    if data.samples < 1:
+        raise InputError("the problem has no samples")
+    shards = partition(options.partition, data.samples, options.workers, data.labels, options.seed)
+    sampler = Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed, options.drop_last)
+    spec = Spec(problem, name and absolute(name), options, objective, sampler, optimizer)
+    if options.eval_samples is None:
+        rows = max(options.batch_size, spec.rows_in_run // 20) if options.eval_every == "never" else EVAL_SAMPLES
+        options = dataclasses.replace(options, eval_samples=min(rows, EVAL_SAMPLES))
+    if options.from_theorem:
+        from psgd.assembly.theorem_steps import theorem_step  # it loads SciPy
+
+        step = theorem_step(spec)
+        options = dataclasses.replace(options, lr=step["lr"], theorem_step=step)
+    return dataclasses.replace(spec, options=options)
+
+
+def check_spec(spec: Spec) -> None:
+    """Refuse now what would otherwise fail once ranks have started, or an epoch later."""
+    options, times, lengths = spec.options, spec.worker_times(0), spec.sampler.lengths
+    spec.schedule()
+    by_clock_alone = options.simulate and spec.budget.total_updates() is None
+    if by_clock_alone and times and not all(next(times(worker)) for worker in range(options.workers)):
+        raise InputError("a --worker-time of 0 never moves the virtual clock to --seconds; give --updates or --epochs")
+    short = min(filter(None, (length % options.batch_size for length in lengths)), default=0)
+    if short and options.sampling != "iid" and spec.rows_in_run >= min(lengths):
+        spec.objective.engine(None).check_batch_size(short)
+
+
+def checked_spec(problem: Any, given: Mapping[str, Any]) -> Spec:
+    """Of a run that is only thought about. `problem` may be a name, and `given` is as `psgd.train` takes it."""
+    refuse_conflicts(given := check(given))
+    loaded = load_problem(problem, given)
+    options = resolve(given, getattr(loaded, "defaults", None))
+    check_spec(spec := make_spec(loaded, problem if isinstance(problem, str) else None, options))
+    build_rules(spec)
+    return spec
+
+
+def problem_of_run(run: Run, problem: Any, moved: Mapping[str, Any]) -> Any:
+    """`problem`, built as the run built it if it is a name or a function. `moved` has the data's new paths."""
+    options, is_built = run.config["options"], not (isinstance(problem, str) or callable(problem))
+    saved = {} if is_built else {name: options[name] for name in PROBLEM_OPTIONS}
+    return load_problem(problem, saved | check(moved) | {"seed": options["seed"]})
+
+
+def changes_since(config: Mapping[str, Any], spec: Spec, part: str) -> list[str]:
+    """The names under which a run's `model` or `data` differs from this spec's."""
+    return differences(config[part], spec.layout.describe() if part == "model" else spec.objective.data.fingerprint())
+
+
+def _with_model(problem: Any, options: Options, settings: Mapping[str, Any] | None) -> tuple[Objective, Any, Options]:
+    if is_torch_problem(problem):
+        from psgd.pytorch.objective import torch_objective
+
+        objective, optimizer, memory_format = torch_objective(problem, options, settings)
+        options = dataclasses.replace(options, memory_format=memory_format)
+    elif options.device != "cpu":
+        raise InputError(f"--device {options.device} needs a TorchProblem")
+    else:
+        objective, optimizer = numpy_objective(problem, options.batch_size, options.seed), None
+    if isinstance(options.optimizer, str):
+        return objective, None, options
+    from psgd.pytorch.optimizer_rule import trained_parameters
+    from psgd.pytorch.optimizers import plain_lr, users_own
+
+    trained = trained_parameters(objective.state)
+    optimizer = optimizer or users_own(options.optimizer, trained)
+    if not options.lr_scheduler and (lr := plain_lr(optimizer, trained)) is not None:
+        options = dataclasses.replace(options, optimizer="sgd", lr=lr)  # so that no rank or replay needs the object
+    return objective, optimizer, options

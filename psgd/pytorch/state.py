@@ -1,0 +1,91 @@
+"""A torch model's weights, between its own tensors, a run folder's names and the flat vector."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from psgd.core.fingerprint import digest
+from psgd.core.layout import Vector
+from psgd.core.objective import ModelState, Weights, attributes_kept
+from psgd.pytorch.binding import cutter
+from psgd.pytorch.fixed_state import FixedState
+from psgd.pytorch.flat_model import FlatModel
+from psgd.pytorch.modes import in_modes
+from psgd.pytorch.tensors import plain_name, to_array, to_arrays, to_tensor
+
+# The seed of each model's last run, and a digest of the weights that it left.
+_last_runs: weakref.WeakKeyDictionary[nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
+
+
+class TorchState(ModelState):
+    def __init__(self, flat: FlatModel) -> None:
+        self.flat, self.model, self.layout, self.fixed = flat, flat.model, flat.layout, FixedState(flat.model)
+
+    def weights(self) -> Weights:
+        state = self.model.state_dict().items()
+        return {plain_name(name): to_array(tensor) for name, tensor in state if isinstance(tensor, torch.Tensor)}
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        state = self.model.state_dict()
+        for name, own in list(state.items()):
+            if (array := weights.get(plain_name(name))) is not None:
+                tensor = to_tensor(array)
+                state[name] = tensor.to_sparse(layout=own.layout) if own.layout != tensor.layout else tensor
+        self.model.load_state_dict(state)
+
+    def unsaved(self) -> Weights:
+        """Buffers that are not persistent, and tensors that are plain attributes, such as random features."""
+        arrays = {}
+        for prefix, module in self.model.named_modules():
+            buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+            for name, tensor in (vars(module) | buffers).items():
+                if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.requires_grad:
+                    arrays[f"{prefix}.{name}"] = to_array(tensor)
+        return arrays
+
+    def load_unsaved(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, to_tensor(array).clone())
+
+    def pack(self, x: Vector) -> None:
+        for own, view in self._pairs(x):
+            view.copy_(own)
+
+    def unpack(self, x: Vector) -> None:
+        for own, view in self._pairs(x):
+            own.copy_(view)
+
+    def structure(self) -> dict[str, str]:
+        roles = {
+            plain_name(name): "trained" if p.requires_grad else "frozen" for name, p in self.model.named_parameters()
+        }
+        return roles | {buffer.name: f"merged by {buffer.merge!r}" for buffer in self.flat.buffers}
+
+    def traceless(self) -> AbstractContextManager[None]:
+        return attributes_kept(self.model.modules())
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        with in_modes(self.model, [(self.model, False)]):
+            yield
+        self.fixed.note()
+
+    def _pairs(self, x: Vector) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        own = [tensor.detach() for tensor in (*self.flat.parameters, *(b.tensor for b in self.flat.buffers))]
+        cut = cutter(x.raw)
+        return zip(own, self.flat.parameter_views(cut) + self.flat.buffer_views(cut, x.layout), strict=True)
+
+
+def remember(model: nn.Module, seed: int) -> None:
+    _last_runs[model] = seed, digest(to_arrays(list(model.parameters())))
+
+
+def next_seed(model: nn.Module) -> int | None:
+    """Training a model on must not show it the same batches again. None unless it holds what psgd last gave it."""
+    seed, weights = _last_runs.get(model, (0, None))
+    return seed + 1 if weights and weights == digest(to_arrays(list(model.parameters()))) else None

@@ -1,0 +1,83 @@
+"""Setting a run up, in the one process that leads it: the caller's, or rank 0 under a launcher."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from psgd.assembly.builders import build_server
+from psgd.assembly.probing import take_probe
+from psgd.assembly.settling import check_spec, make_spec
+from psgd.assembly.spec import Spec
+from psgd.core.objective import Weights
+from psgd.errors import WriteFailed
+from psgd.host import provenance
+from psgd.host.threads import Threads, allowed_cores, explicit_threads
+from psgd.options.resolution import resolve
+from psgd.runtimes.in_process import LocalWorker
+from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.simulated import simulator_for
+from psgd.runtimes.watcher import Watcher
+from psgd.training import resuming
+from psgd.training.guarded_callback import guarded
+from psgd.training.progress import Console
+from psgd.training.recorder import Recorder
+
+
+class Prepared(NamedTuple):
+    spec: Spec
+    config: dict[str, Any]  # config.json, but for the ranks
+    ended: Outcome | None  # of a run that the resume adds nothing to
+    weights_before: Weights | None  # the model's, where a resume has replaced them
+
+
+def prepare(
+    problem: Any,
+    name: str | None,
+    given: Mapping[str, Any],
+    console: Console,
+    needs_ranks: Callable[[], None] = lambda: None,
+) -> Prepared:
+    """Whatever is wrong with the options or the problem is raised here, before anything starts.
+
+    `needs_ranks` is called, if the run does, before the problem is first used.
+    """
+    options = resolve(given, getattr(problem, "defaults", None))
+    earlier = resuming.earlier_run(options)
+    if not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
+        needs_ranks()
+    check_spec(spec := make_spec(problem, name, options))
+    console.callback = console.callback and guarded(console.callback, spec)
+    data, state = spec.objective.data, spec.objective.state
+    config = {
+        "problem": spec.name,
+        "options": spec.options.record(),
+        "samples": data.samples,
+        "data": data.fingerprint(),
+        "model": spec.layout.describe(),
+        "structure": state.structure(),
+        "settings": spec.objective.settings,
+        "libraries": spec.libraries(),
+    }
+    if not earlier:
+        return Prepared(spec, config | {"probe": take_probe(spec)}, None, None)
+    before = state.copy_of_weights()
+    try:
+        ended = resuming.take_up(earlier, spec, config, console)
+    except BaseException:
+        state.load(before)
+        raise
+    return Prepared(spec, config | {"probe": None if ended else take_probe(spec)}, ended, before)
+
+
+def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Outcome:
+    """An exception of the user's own code is raised as it is, once the run folder is complete."""
+    local = LocalWorker(spec, build_server(spec))
+    count = explicit_threads(spec.options.threads) or len(allowed_cores())
+    with Threads().restored() as threads, watcher.catching_signals():
+        threads.use(count)
+        ranks = [provenance.describe_rank(0, count, threads, device=local.worker.engine.device)]
+        recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher)
+        with local.working():
+            outcome = recorder.record(simulator_for(spec)(spec, recorder.coordinator, local))
+    if isinstance(recorder.error, Exception) and not isinstance(recorder.error, WriteFailed):
+        raise recorder.error
+    return outcome
