@@ -3,9 +3,8 @@
 import torch
 from torch import nn
 
-from psgd.problems.data.cifar import read_cifar
 from psgd.problems.data.download import CIFAR10, data_folder
-from psgd.problems.image_classifier import image_classifier
+from psgd.problems.data.images import read_cifar
 from psgd.pytorch.problem import TorchProblem
 
 _ALPHA, _POWER = 5e-5, -0.75
@@ -50,6 +49,8 @@ def cifar10_full_model() -> nn.Sequential:
 
 
 def cifar10_full(data: str | None = None) -> TorchProblem:
-    train, test = read_cifar(data_folder(data, CIFAR10))
+    parts = read_cifar(data_folder(data, CIFAR10))
+    mean = parts[0].pixels.mean(0)
+    train, test = (images.dataset(mean) for images in parts)
     defaults = {"batch_size": 100, "lr": 0.001, "epochs": 20}
-    return image_classifier(cifar10_full_model(), train, test, mean=train.pixels.mean(0), defaults=defaults)
+    return TorchProblem(cifar10_full_model(), nn.CrossEntropyLoss(), train, test, defaults=defaults)

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 
-from psgd.problems.least_squares import LeastSquares
+from psgd.problems.least_squares import LeastSquares, mean_outer_product, solve
 from psgd.problems.linear_model import LinearModel
 from psgd.problems.logistic import Logistic
-from psgd.problems.normal_equations import mean_outer_product, solve
 from psgd.problems.quadratic import Quadratic
 from psgd.theorems.smg import kl_constant_of_strong_convexity
 

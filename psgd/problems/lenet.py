@@ -1,11 +1,16 @@
-"""Caffe's LeNet, which Lian, Huang, Li and Liu (2015) train on MNIST."""
+"""Two LeNets.
+
+Lian, Huang, Li and Liu (2015) train Caffe's on MNIST, and Tran, Nguyen and Tran-Dinh (2021) a dense one on
+Fashion-MNIST.
+"""
 
 from torch import nn
 
-from psgd.problems.data.download import MNIST, data_folder
-from psgd.problems.data.idx import read_idx_folder
-from psgd.problems.image_classifier import image_classifier
+from psgd.problems.data.download import FASHION_MNIST, MNIST, data_folder
+from psgd.problems.data.images import read_idx_folder
 from psgd.pytorch.problem import TorchProblem
+
+_FASHION_MEAN, _FASHION_DEVIATION = 0.2860 * 255, 0.3530 * 255
 
 
 def lenet_model() -> nn.Sequential:
@@ -28,7 +33,20 @@ def lenet_model() -> nn.Sequential:
 
 
 def lenet(data: str | None = None) -> TorchProblem:
-    train, test = read_idx_folder(data_folder(data, MNIST))
+    train, test = (images.dataset(scale=1 / 256) for images in read_idx_folder(data_folder(data, MNIST)))
     # The loss is sharpest at the start: without a warm-up, a delay of 3 makes most runs diverge at this step.
     defaults = {"batch_size": 60, "lr": 0.05, "lr_schedule": "warmup:300", "epochs": 3}
-    return image_classifier(lenet_model(), train, test, scale=1 / 256, defaults=defaults)
+    return TorchProblem(lenet_model(), nn.CrossEntropyLoss(), train, test, defaults=defaults)
+
+
+def lenet_300_100_model() -> nn.Sequential:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10)
+    )
+
+
+def lenet_300_100(data: str | None = None) -> TorchProblem:
+    parts = read_idx_folder(data_folder(data, FASHION_MNIST))
+    train, test = (images.dataset(_FASHION_MEAN, 1 / _FASHION_DEVIATION) for images in parts)
+    defaults = {"batch_size": 256, "lr": 0.05, "epochs": 20}
+    return TorchProblem(lenet_300_100_model(), nn.CrossEntropyLoss(), train, test, defaults=defaults)

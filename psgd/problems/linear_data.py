@@ -7,13 +7,13 @@ import numpy as np
 
 from psgd.errors import InputError
 from psgd.options.declared import flag_name
+from psgd.problems import check_fits_in_memory
 from psgd.problems.data.csv_table import read_csv
 from psgd.problems.data.files import format_suffix
 from psgd.problems.data.libsvm import read_libsvm
 from psgd.problems.data.npz import read_npz
 from psgd.problems.data.table import Table
 from psgd.problems.linear_model import Rows
-from psgd.problems.size_limit import check_fits_in_memory
 
 _SAMPLES, _DIMENSION, _NOISE = 2000, 20, 0.1
 _CSV_SUFFIXES = (".csv", ".tsv")
@@ -21,7 +21,6 @@ _CSV_SUFFIXES = (".csv", ".tsv")
 
 def linear_rows(
     labelling: Callable[[Table, Table], np.ndarray],
-    *,
     data: str | None,
     test_data: str | None,
     target: str | None,

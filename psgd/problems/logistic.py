@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from psgd.problems.data.labels import signed_labels
+from psgd.problems.data.table import signed_labels
 from psgd.problems.linear_data import linear_rows
 from psgd.problems.linear_model import LinearModel, Rows
 
@@ -51,8 +51,5 @@ def logistic(
     dimension: int | None = None,
     noise: float | None = None,
 ) -> Logistic:
-    train, *test = linear_rows(
-        signed_labels, data=data, test_data=test_data, target=target,
-        header=header, samples=samples, dimension=dimension, noise=noise,
-    )  # fmt: skip
+    train, *test = linear_rows(signed_labels, data, test_data, target, header, samples, dimension, noise)
     return Logistic(Rows(train.features, _sign(train.labels)), *test)

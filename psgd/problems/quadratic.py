@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from psgd.problems.size_limit import check_fits_in_memory
+from psgd.problems import check_fits_in_memory
 
 
 class Quadratic:

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from psgd.problems import check_fits_in_memory
 from psgd.problems.dense_net import DenseNet
-from psgd.problems.size_limit import check_fits_in_memory
 
 WIDTHS = (400, 100, 50, 20, 10)
 _ROWS_AT_ONCE = 4096

@@ -6,10 +6,8 @@ import torch
 
 from psgd.errors import InputError
 from psgd.problems.cifar10_full import cifar10_full
-from psgd.problems.data.cifar import read_cifar
-from psgd.problems.data.idx import read_idx_folder
-from psgd.problems.lenet import lenet
-from psgd.problems.lenet_300_100 import lenet_300_100
+from psgd.problems.data.images import read_cifar, read_idx_folder
+from psgd.problems.lenet import lenet, lenet_300_100
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 

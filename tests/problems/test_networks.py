@@ -7,8 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import nn
 
 from psgd.problems.cifar10_full import WithinChannelNorm, cifar10_full_model
-from psgd.problems.lenet import lenet_model
-from psgd.problems.lenet_300_100 import lenet_300_100_model
+from psgd.problems.lenet import lenet_300_100_model, lenet_model
 
 
 @pytest.fixture(autouse=True)

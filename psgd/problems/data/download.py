@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from psgd.errors import InputError
-from psgd.problems.data.cifar import ARCHIVE
+from psgd.problems.data.images import CIFAR_ARCHIVE
 
 
 class Source(NamedTuple):
@@ -36,7 +36,7 @@ FASHION_MNIST = Source(
 CIFAR10 = Source(
     "cifar10",
     "https://www.cs.toronto.edu/~kriz/",
-    {ARCHIVE: "md5:c32a1d4ab5d03f1284b67883e8d87530"},
+    {CIFAR_ARCHIVE: "md5:c32a1d4ab5d03f1284b67883e8d87530"},
 )
 
 

@@ -44,9 +44,3 @@ def opened_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 def line_error(path: Path, line: int, fault: str) -> InputError:
     return InputError(f"{path}, line {line}: {fault}")
-
-
-def check_folder(folder: Path, contents: str) -> None:
-    if not folder.is_dir():
-        fault = f"{folder} is not a folder" if folder.exists() else f"there is no folder {folder}"
-        raise InputError(f"{fault}; --data takes the folder that holds {contents}")

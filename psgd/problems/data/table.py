@@ -1,13 +1,17 @@
 """Rows of features with a label each, as the LIBSVM, CSV and npz readers return them, and what a cell stands for."""
 
+import functools
 import math
 import re
 import reprlib
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from psgd.errors import InputError
 from psgd.problems.data.files import line_error
@@ -55,3 +59,39 @@ def is_missing(value: Label) -> bool:
 
 def shown(value: Label) -> str:
     return reprlib.repr(value) if isinstance(value, str) else f"{value:.12g}"
+
+
+def real_labels(table: Table, training: Table) -> np.ndarray:
+    """Numbers mean the same in any file, so `training` has no say."""
+    _refuse_missing(table)
+    for row, label in enumerate(table.labels):
+        if isinstance(label, str):
+            raise table.error(row, f"the label {shown(label)} is not a number{table.advice}")
+    return np.array(table.labels, np.float64)
+
+
+def signed_labels(table: Table, training: Table) -> np.ndarray:
+    """+1 for the training file's larger label, or the one later in the alphabet, and −1 for its other."""
+    _refuse_missing(table)
+    # The two commonest, so that a stray label is the one to be blamed even if it comes first.
+    pair = [label for label, _ in Counter(training.labels).most_common(2)]
+    if len(pair) < 2:
+        raise InputError(f"{training.path} has the one label {shown(pair[0])}, not two{training.advice}")
+    low, high = sorted(pair, key=lambda label: (isinstance(label, str), label))
+    signs = {low: -1.0, high: 1.0}
+    labels = np.array([signs.get(label, 0.0) for label in table.labels])
+    if not labels.all():
+        row = int(np.argmin(labels != 0))
+        raise table.error(
+            row,
+            f"{shown(table.labels[row])} is a third label, beside {shown(low)} and {shown(high)} "
+            f"in the training rows; there must be two{table.advice}",
+        )
+    return labels
+
+
+def _refuse_missing(table: Table) -> None:
+    missing = functools.lru_cache(64)(is_missing)
+    for row, label in enumerate(table.labels):
+        if missing(label):
+            raise table.error(row, f"the label is missing or not finite: {shown(label)}")
