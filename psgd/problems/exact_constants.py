@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, eigsh
 
 from psgd.problems.least_squares import LeastSquares, mean_outer_product, solve
 from psgd.problems.linear_model import LinearModel
 from psgd.problems.logistic import Logistic
 from psgd.problems.quadratic import Quadratic
+from psgd.theorems.eigenvalues import by_lanczos
 from psgd.theorems.smg import kl_constant_of_strong_convexity
 
 _MOST_DENSE_DIMENSION = 2000
@@ -95,10 +95,8 @@ def _largest_curvature(features: Any) -> float:
         return np.linalg.eigvalsh(mean_outer_product(features))[-1]
     # A Aᵀ has the same eigenvalue, and Lanczos keeps twenty vectors of the side that it works on.
     tall = features.T if _FEWEST_FOR_LANCZOS <= samples < dimension else features
-    size = tall.shape[1]
-    operator = LinearOperator((size, size), lambda vector: (tall @ vector / samples) @ tall, dtype=np.float64)
-    start = np.random.default_rng(0).standard_normal(size)
-    return eigsh(operator, 1, which="LA", v0=start, tol=1e-10, return_eigenvectors=False)[0]
+    start = np.random.default_rng(0).standard_normal(tall.shape[1])
+    return by_lanczos(lambda vector: (tall @ vector / samples) @ tall, start)
 
 
 def _strongly_convex(least_curvature: float) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from psgd.errors import InputError
+from psgd.theorems.eigenvalues import by_power_iteration
 
 _BATCH_SIZE = 32
 _POWER_STEPS = 12
@@ -78,23 +79,17 @@ class LinearModel(ABC):
         longest = float(self.squared_row_norms().max())
         if not math.isfinite(longest):
             raise InputError("the features are so large that their squares overflow; rescale them")
-        mean, worst = (
-            self.loss_curvature * size + self.penalty_curvature
-            for size in (_largest_eigenvalue(self.features, longest), longest)
-        )
+
+        def product(vector: np.ndarray) -> np.ndarray:
+            """With the mean of a aᵀ. Dividing by a bound on its eigenvalues prevents overflow."""
+            return (self.features @ vector / longest) @ self.features / self.samples
+
+        start = np.random.default_rng(0).standard_normal(self.dimension)
+        largest = longest and longest * by_power_iteration(product, start, _POWER_STEPS)
+        mean, worst = (self.loss_curvature * size + self.penalty_curvature for size in (largest, longest))
         if not mean:
             raise InputError("every feature is 0 in every row, so there is nothing to fit")
         return float(f"{min(0.04 / mean, 0.5 / worst):.2g}")  # rounded, so that all processors agree
-
-
-def _largest_eigenvalue(features: Any, bound: float) -> float:
-    """Of the mean of a aᵀ, roughly, by power iteration. Dividing by a bound on it prevents overflow."""
-    direction, size = np.random.default_rng(0).standard_normal(features.shape[1]), 0.0
-    for _ in range(_POWER_STEPS if bound else 0):
-        direction = (features @ direction / bound) @ features / features.shape[0]
-        size = float(np.linalg.norm(direction))
-        direction /= size
-    return size * bound
 
 
 def _batch(features: Any, rows: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ the problem's size and never on a clock, so one seed gives one answer.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from psgd.core.layout import Vector
 from psgd.core.objective import Objective
 from psgd.core.sampling import Sampler, evaluation_rows
 from psgd.core.worker import trial_worker
+from psgd.theorems.eigenvalues import by_power_iteration
 
 _ROWS_TIMES_PARAMETERS = 4_000_000
 _FEWEST_ROWS, _MOST_ROWS, _MOST_SINGLE_ROWS = 48, 4096, 512
@@ -135,15 +136,8 @@ class Estimates:
         return squares / len(rows), least
 
     def _curvature(self, point: _Point, rows: np.ndarray, steps: int) -> float:
-        """The Hessian's largest eigenvalue in size, by power iteration."""
-        direction, size = self._first_direction, 0.0
-        for _ in range(steps):
-            change = self._change(point, rows, direction)
-            before, size = size, float(np.linalg.norm(change))
-            if not abs(size - before) > _SETTLED * size:
-                break
-            direction = change / size
-        return size
+        """The Hessian's largest eigenvalue in size."""
+        return by_power_iteration(partial(self._change, point, rows), self._first_direction, steps, _SETTLED)
 
     @cached_property
     def _first_direction(self) -> np.ndarray:
