@@ -140,8 +140,8 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
     obstacle = _obstacle(race, baseline)
     if baseline and not obstacle:
         for name, column, factor in (("iteration", 0, workers), ("time", 2, 1)):
-            figures = factor * _ratios(race, baseline, column)
-            row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), figures.tolist(), strict=True))
+            speedups = factor * _ratios(race, baseline, column)
+            row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), speedups.tolist(), strict=True))
     setbacks = [f"{count} {outcome}" for outcome, count in race.trial.setbacks.items()]
     timing = f"timed as {workers:g} worker{'s' * (workers > 1)}" * bool(setting.options["delay"] and race.reached)
     notes = [obstacle, timing, *setbacks, "best lr is at the grid's edge" * (at_edge and race.reached)]

@@ -1,4 +1,4 @@
-"""A figure for runs to reach, and when a run reaches it."""
+"""A metric's value for runs to reach, and when a run reaches it."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""SMG epochs of the built-in linear problems as machine code, from the same step, slope and penalty functions."""
+"""SMG epochs of the built-in linear problems as machine code, from the same step and gradient functions."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from psgd.core.smg_rules import scalar_step
 from psgd.problems import least_squares, logistic
 
 _inlined = numba.njit(inline="always")
-_logistic_slope, _logistic_penalty = _inlined(logistic.slope), _inlined(logistic.penalty_gradient)
-_squares_slope, _squares_penalty = _inlined(least_squares.slope), _inlined(least_squares.penalty_gradient)
+_logistic_loss, _logistic_penalty = _inlined(logistic.loss_gradient), _inlined(logistic.penalty_gradient)
+_squares_loss, _squares_penalty = _inlined(least_squares.loss_gradient), _inlined(least_squares.penalty_gradient)
 
 
 @_inlined
-def _epoch(slope: Any, penalty_gradient: Any, data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
+def _epoch(loss_gradient: Any, penalty_gradient: Any, data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
     """Returns each row's prediction as its step saw it."""
     (starts, columns, values, labels), (x, u, v), (batch_size, lr, beta) = data, state, steps
     predictions, from_rows = np.empty(len(rows)), np.zeros(len(x))
@@ -28,7 +28,7 @@ def _epoch(slope: Any, penalty_gradient: Any, data: Any, state: Any, rows: Any, 
             for entry in range(starts[row], starts[row + 1]):
                 prediction += values[entry] * x[columns[entry]]
             predictions[place] = prediction
-            factor = slope(prediction, labels[row]) / (last - first)
+            factor = loss_gradient(prediction, labels[row]) / (last - first)
             for entry in range(starts[row], starts[row + 1]):
                 from_rows[columns[entry]] += factor * values[entry]
         share = (last - first) / last
@@ -41,12 +41,12 @@ def _epoch(slope: Any, penalty_gradient: Any, data: Any, state: Any, rows: Any, 
 # One entry point for each problem: inlined, its functions vectorise, and the disk cache can key on it.
 @compiled
 def _logistic_epoch(data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
-    return _epoch(_logistic_slope, _logistic_penalty, data, state, rows, steps)
+    return _epoch(_logistic_loss, _logistic_penalty, data, state, rows, steps)
 
 
 @compiled
 def _squares_epoch(data: Any, state: Any, rows: Any, steps: Any) -> np.ndarray:
-    return _epoch(_squares_slope, _squares_penalty, data, state, rows, steps)
+    return _epoch(_squares_loss, _squares_penalty, data, state, rows, steps)
 
 
 _KERNELS = {logistic.Logistic: _logistic_epoch, least_squares.LeastSquares: _squares_epoch}

@@ -43,20 +43,20 @@ class DenseNet:
             self._bound = x, out, self.layers(x), self.layers(out)
         return _activations(self._bound[2], inputs)
 
-    def backward(self, activations: list[np.ndarray], slope: np.ndarray) -> None:
-        """`slope` is the loss's derivative by the outputs. The activations are overwritten."""
+    def backward(self, activations: list[np.ndarray], gradient: np.ndarray) -> None:
+        """`gradient` is the loss's, by the outputs. The activations are overwritten."""
         assert self._bound is not None
-        _, _, layers, gradients = self._bound
-        ones = _ones(len(slope))
+        _, _, layers, out = self._bound
+        ones = _ones(len(gradient))
         for layer in range(len(layers) - 1, -1, -1):
             below = activations[layer]
-            below.T.dot(slope, gradients[layer][0])
-            ones.dot(slope, gradients[layer][1])
+            below.T.dot(gradient, out[layer][0])
+            ones.dot(gradient, out[layer][1])
             if layer:
-                slope = slope.dot(layers[layer][0].T)
+                gradient = gradient.dot(layers[layer][0].T)
                 below *= below
-                below *= slope
-                slope -= below  # times 1 - tanh²
+                below *= gradient
+                gradient -= below  # times 1 - tanh²
 
 
 @functools.lru_cache(8)

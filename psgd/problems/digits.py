@@ -30,8 +30,8 @@ class Digits:
 
     def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
         activations = self._net.forward(x, self.images.take(rows, 0), out)
-        loss, slope = _cross_entropy(activations[-1], self.labels.take(rows))
-        self._net.backward(activations, slope)
+        loss, gradient = _cross_entropy(activations[-1], self.labels.take(rows))
+        self._net.backward(activations, gradient)
         return loss
 
     def evaluate(self, x: np.ndarray) -> dict[str, float]:
@@ -41,16 +41,16 @@ class Digits:
 
 
 def _cross_entropy(scores: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
-    """The mean loss, and its derivative by the scores."""
+    """The mean loss, and its gradient by the scores."""
     count = len(labels)
     right = np.arange(count), labels
     scores = scores - scores.max(1, keepdims=True)
-    slope = np.exp(scores)
-    totals = slope.sum(1, keepdims=True)
+    gradient = np.exp(scores)
+    totals = gradient.sum(1, keepdims=True)
     loss = float(np.log(totals).sum() - scores[right].sum()) / count
-    slope /= totals * count
-    slope[right] -= 1 / count
-    return loss, slope
+    gradient /= totals * count
+    gradient[right] -= 1 / count
+    return loss, gradient
 
 
 def digits() -> Digits:

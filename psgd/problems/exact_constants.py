@@ -40,7 +40,7 @@ def _quadratic(problem: Quadratic, x: np.ndarray) -> dict[str, Any]:
 
 
 def _logistic(problem: Logistic, x: np.ndarray) -> dict[str, Any]:
-    """The slope lies within ±1, and the penalty is the same in every term, so σ² = mean |a|²."""
+    """The loss's derivative lies within ±1, and the penalty is the same in every term, so σ² = mean |a|²."""
     variance = problem.squared_row_norms().mean()
     # The penalty is bounded, so the loss stays bounded along a feature that never opposes the labels.
     signs = problem.features.sign() if hasattr(problem.features, "sign") else np.sign(problem.features)

@@ -24,14 +24,14 @@ class KlExample(ABC):
         return {"batch_size": 1, "lr": 0.04 / self.smoothness, "epochs": 1000}
 
     @abstractmethod
-    def loss_and_slope(self, x: np.floating) -> tuple[Any, Any]:
+    def loss_and_gradient(self, x: np.floating) -> tuple[Any, Any]:
         """The function and its derivative."""
 
     def initial(self, rng: np.random.Generator) -> np.ndarray:
         return np.array([self.start])
 
     def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
-        loss, out[0] = self.loss_and_slope(x[0])
+        loss, out[0] = self.loss_and_gradient(x[0])
         return loss
 
     def evaluate(self, x: np.ndarray) -> dict[str, float]:
@@ -41,13 +41,13 @@ class KlExample(ABC):
         return {"function": type(self).__name__}
 
     def constants(self, x: np.ndarray) -> dict[str, Any]:
-        loss, slope = self.loss_and_slope(x[0])
+        loss, gradient = self.loss_and_gradient(x[0])
         return {
             **dict.fromkeys(("smoothness", "coordinate_smoothness", "sample_smoothness"), self.smoothness),
             **dict.fromkeys(("gap", "sample_gap"), loss),
             **dict.fromkeys(("variance", "growth_offset"), 0.0),
             **({"kl_exponent": 0.5, "kl_constant": self.kl_constant} if self.kl_constant else {}),
-            "initial_grad_norm": abs(slope),
+            "initial_grad_norm": abs(gradient),
             "growth_factor": 1.0,
             "finite_sum": True,
             "coercive": self.minimiser is not None,
@@ -59,7 +59,7 @@ class Square(KlExample):
 
     start, smoothness, minimiser, kl_constant = 3.0, 2.0, 1.0, 2.0
 
-    def loss_and_slope(self, x: np.floating) -> tuple[Any, Any]:
+    def loss_and_gradient(self, x: np.floating) -> tuple[Any, Any]:
         return (x - 1) ** 2, 2 * (x - 1)
 
 
@@ -68,7 +68,7 @@ class Sine(KlExample):
 
     start, smoothness, minimiser, kl_constant = 3.0, 8.0, 0.0, 8.0
 
-    def loss_and_slope(self, x: np.floating) -> tuple[Any, Any]:
+    def loss_and_gradient(self, x: np.floating) -> tuple[Any, Any]:
         return x**2 + 3 * np.sin(x) ** 2, 2 * x + 3 * np.sin(2 * x)
 
 
@@ -77,5 +77,5 @@ class Softplus(KlExample):
 
     start, smoothness = 0.0, 0.25
 
-    def loss_and_slope(self, x: np.floating) -> tuple[Any, Any]:
+    def loss_and_gradient(self, x: np.floating) -> tuple[Any, Any]:
         return np.logaddexp(0.0, -x), -np.exp(-np.logaddexp(0.0, x))

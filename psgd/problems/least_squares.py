@@ -40,7 +40,7 @@ def solve(features: Any, labels: np.ndarray) -> Solution:
     return Solution(curvatures, axes, axes @ ((labels @ features / len(labels)) @ axes / curvatures))
 
 
-def slope(prediction: Any, label: Any) -> Any:
+def loss_gradient(prediction: Any, label: Any) -> Any:
     return prediction - label
 
 
@@ -49,7 +49,7 @@ def penalty_gradient(x: Any) -> Any:
 
 
 class LeastSquares(LinearModel):
-    slope, penalty_gradient = staticmethod(slope), staticmethod(penalty_gradient)
+    loss_gradient, penalty_gradient = staticmethod(loss_gradient), staticmethod(penalty_gradient)
     loss_curvature, penalty_curvature = 1.0, 0.0
 
     def mean_loss(self, predictions: np.ndarray, labels: np.ndarray) -> float:

@@ -23,12 +23,12 @@ class Rows(NamedTuple):
 class LinearModel(ABC):
     """f_i(x) = loss(a_i·x, label_i) + penalty(x), with no intercept, from x = 0.
 
-    `slope` is the loss's derivative by the prediction. It and `penalty_gradient` are elementwise, and take
+    `loss_gradient` is the loss's derivative by the prediction. It and `penalty_gradient` are elementwise, and take
     arrays or scalars, so that a compiled per-sample loop can call the same functions.
     """
 
     uses_global_generators, evaluation_batch = False, 4096
-    slope: Callable[[Any, Any], Any]
+    loss_gradient: Callable[[Any, Any], Any]
     penalty_gradient: Callable[[Any], Any]
     loss_curvature: ClassVar[float]  # the largest second derivative by the prediction
     penalty_curvature: ClassVar[float]
@@ -60,13 +60,13 @@ class LinearModel(ABC):
     def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
         batch, labels = _batch(self.features, rows), self.labels.take(rows)
         predictions = batch @ x
-        np.add((self.slope(predictions, labels) / len(rows)) @ batch, self.penalty_gradient(x), out)
+        np.add((self.loss_gradient(predictions, labels) / len(rows)) @ batch, self.penalty_gradient(x), out)
         return self.mean_loss(predictions, labels) + self.penalty(x)
 
     def evaluate(self, x: np.ndarray) -> dict[str, float]:
-        return {} if self.test_labels is None else self.test_figures(self.test_features @ x, self.test_labels)
+        return {} if self.test_labels is None else self.test_metrics(self.test_features @ x, self.test_labels)
 
-    def test_figures(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    def test_metrics(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         return {"test_loss": self.mean_loss(predictions, labels)}
 
     def squared_row_norms(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from psgd.problems.linear_model import LinearModel, Rows
 PENALTY_WEIGHT = 0.01
 
 
-def slope(prediction: Any, label: Any) -> Any:
+def loss_gradient(prediction: Any, label: Any) -> Any:
     """−y / (1 + exp(y p)), in a form that cannot overflow."""
     return 0.5 * (np.tanh(0.5 * prediction) - label)
 
@@ -24,7 +24,7 @@ def penalty_gradient(x: Any) -> Any:
 
 
 class Logistic(LinearModel):
-    slope, penalty_gradient = staticmethod(slope), staticmethod(penalty_gradient)
+    loss_gradient, penalty_gradient = staticmethod(loss_gradient), staticmethod(penalty_gradient)
     loss_curvature, penalty_curvature = 0.25, PENALTY_WEIGHT
 
     def mean_loss(self, predictions: np.ndarray, labels: np.ndarray) -> float:
@@ -33,9 +33,9 @@ class Logistic(LinearModel):
     def penalty(self, x: np.ndarray) -> float:
         return PENALTY_WEIGHT / 2 * float(x.dot(x / (1.0 + x * x)))
 
-    def test_figures(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    def test_metrics(self, predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         accuracy = float(np.mean(_sign(predictions) == labels))
-        return super().test_figures(predictions, labels) | {"test_accuracy": accuracy}
+        return super().test_metrics(predictions, labels) | {"test_accuracy": accuracy}
 
 
 def _sign(values: np.ndarray) -> np.ndarray:

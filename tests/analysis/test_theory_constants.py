@@ -90,11 +90,11 @@ def test_wide_sparse_data_needs_no_square_matrix():
 @pytest.mark.parametrize("example", [Square(), Sine(), Softplus()])
 def test_the_kl_examples_meet_their_constants(example):
     points, stated = np.linspace(-9, 9, 3600), constants(example, estimated=False)
-    losses, slopes = example.loss_and_slope(points)
-    assert np.gradient(losses, points)[1:-1] == approx(slopes[1:-1], abs=1e-3)
-    assert np.abs(np.gradient(slopes, points)).max() == approx(stated["smoothness"], rel=1e-3)
+    losses, gradients = example.loss_and_gradient(points)
+    assert np.gradient(losses, points)[1:-1] == approx(gradients[1:-1], abs=1e-3)
+    assert np.abs(np.gradient(gradients, points)).max() == approx(stated["smoothness"], rel=1e-3)
     if stated["coercive"]:
-        assert (stated["kl_constant"] / (2 * np.sqrt(losses)) * np.abs(slopes)).min() >= 1
+        assert (stated["kl_constant"] / (2 * np.sqrt(losses)) * np.abs(gradients)).min() >= 1
 
 
 @pytest.mark.parametrize("name", ["kl-square", "kl-sine"])

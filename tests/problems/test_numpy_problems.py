@@ -57,7 +57,7 @@ def test_sparse_rows_act_as_dense_ones(kind, rows):
     assert sparse.defaults == dense.defaults
 
 
-def test_losses_and_test_figures_by_formula():
+def test_losses_and_test_metrics_by_formula():
     rows, x = Rows(np.array([[1.0, 2.0], [0.0, 1.0]]), np.array([1.0, -1.0])), np.array([-1.0, 2.0])
     fit = (math.log1p(math.exp(-3)) + math.log1p(math.exp(2))) / 2
     assert at(logistic.Logistic(rows), x)[0] == pytest.approx(fit + 0.005 * (1 / 2 + 4 / 5))
@@ -72,7 +72,9 @@ def test_losses_and_test_figures_by_formula():
 def test_elementwise_functions_take_scalars_and_never_overflow(module):
     values = np.array([-1e4, -0.3, 0.0, 2.0, 1e4])
     with np.errstate(over="raise"):
-        np.testing.assert_allclose(module.slope(values, -1.0), [module.slope(p, -1.0) for p in values.tolist()])
+        np.testing.assert_allclose(
+            module.loss_gradient(values, -1.0), [module.loss_gradient(p, -1.0) for p in values.tolist()]
+        )
         np.testing.assert_allclose(module.penalty_gradient(values), [*map(module.penalty_gradient, values.tolist())])
 
 

@@ -36,7 +36,7 @@ from psgd.version import VERSION
 _MOST_ROWS, _MOST_WARNINGS = 500, 5
 _SPEEDUPS = "speedups.csv"
 _OCCASIONAL_FIGURES = {"loss", "theory", "delay-map", "shuffling", "speedup"}
-_CELL_FIGURES = ["updates", "train_seconds", "mean_delay", "max_delay_seen", "loss", "grad_norm", "test_accuracy"]
+_CELL_METRICS = ["updates", "train_seconds", "mean_delay", "max_delay_seen", "loss", "grad_norm", "test_accuracy"]
 
 
 class Table(NamedTuple):
@@ -173,11 +173,11 @@ def _speedup_parts(sweep: Sweep, given: Target | None) -> list[Picture | Table]:
 def _cells_table(sweep: Sweep) -> Table:
     results = sweep.results.assign(status=[cell.outcome for cell in sweep.cells])
     leading = list(results.columns[: results.columns.get_loc("status") + 1])
-    rows = results[[name for name in dict.fromkeys([*leading, *_CELL_FIGURES, "reason"]) if name in results]]
+    rows = results[[name for name in dict.fromkeys([*leading, *_CELL_METRICS, "reason"]) if name in results]]
     rows = rows.loc[:, (rows.notna() & (rows != "")).any()]
     if len(rows) > _MOST_ROWS:  # those that need a look come first
         rows = rows.sort_values("status", key=lambda status: status == FINISHED, kind="stable")
-    return Table("Cells", "results.csv has every option and figure.", rows, folded=len(rows) > 24)
+    return Table("Cells", "results.csv has every option and metric.", rows, folded=len(rows) > 24)
 
 
 def _options_table(options: Mapping[str, Any]) -> Table:
@@ -191,7 +191,7 @@ def _write(page: Page, folder: Path) -> Path:
     for name in _OCCASIONAL_FIGURES - images.keys():  # an earlier report's, of cells that have since changed
         (figures / f"{name}.pdf").unlink(missing_ok=True)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    environment.filters |= {"figure": _figure, "records": _records}
+    environment.filters |= {"number": _number, "records": _records}
     html = environment.get_template("page.html").render(page=page, images=images, most=_MOST_ROWS, version=VERSION)
     with replacing(path := folder / "report.html") as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
@@ -202,7 +202,7 @@ def _records(rows: pd.DataFrame) -> Iterable[tuple[Any, ...]]:
     return rows.iloc[:_MOST_ROWS].itertuples(index=False, name=None)
 
 
-def _figure(value: Any) -> str:
+def _number(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value)
     if pd.isna(value):

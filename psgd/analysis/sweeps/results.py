@@ -70,9 +70,9 @@ class CellResult:
             for key, value in self.options.items()
             if key not in _NOT_IN_ROWS and (value is not None or key == "max_delay")
         }
-        figures = {_column_of_figure(name): value for name, value in self.summary.items() if name != "workers"}
+        metrics = {_column_of_metric(name): value for name, value in self.summary.items() if name != "workers"}
         names = {"variant": self.variant, "folder": f"cells/{self.folder}"}
-        return figures | {WORSENED: self.outcome == WORSENED, "reason": self.short_reason} | options | names
+        return metrics | {WORSENED: self.outcome == WORSENED, "reason": self.short_reason} | options | names
 
 
 def column_of(option: str) -> str:
@@ -80,7 +80,7 @@ def column_of(option: str) -> str:
     return f"max_{option}" if option in LENGTHS else option
 
 
-def _column_of_figure(name: str) -> str:
+def _column_of_metric(name: str) -> str:
     """A user's metric may have an option's name, as a VAE's `beta` does."""
     is_taken = name in ("problem", "variant", "folder") or (name in FIELDS and name not in LENGTHS)
     return f"last_{name}" if is_taken else name

@@ -23,7 +23,7 @@ def theory(problem_or_run: Any, /, **options: Any) -> dict[str, Any]:
     A problem takes the options of `psgd.train`. A run, or its folder, also gets the measured quantities and the
     fitted rates; it takes only `problem`, `data` and `test_data`, for what its folder cannot rebuild.
     No code that the folder names is run, so a problem that is not built in must be given.
-    The result is what `psgd theory --json` prints, with None for any figure that is unknown or not finite.
+    The result is what `psgd theory --json` prints, with None for any number that is unknown or not finite.
     """
     if not _is_run(problem_or_run):
         if "problem" in options:

@@ -76,8 +76,8 @@ def _theorems(theorems: Mapping[str, Any]) -> Iterator[str]:
 
 def _holding(verdict: Mapping[str, Any]) -> Iterator[str]:
     yield f"{verdict['title']}: applies{' by estimated constants' * verdict['estimated']}; {verdict['says']}"
-    if figures := [f"{key} {_short(verdict[key])}" for key in ("bound", "measured") if verdict[key] is not None]:
-        yield f"  {verdict['quantity']}: {', '.join(figures)}"
+    if values := [f"{key} {_short(verdict[key])}" for key in ("bound", "measured") if verdict[key] is not None]:
+        yield f"  {verdict['quantity']}: {', '.join(values)}"
 
 
 def _rates(findings: Mapping[str, Any]) -> list[tuple[str, ...]]:
