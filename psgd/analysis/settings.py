@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import pandas as pd
 
-from psgd.analysis.sweeps.clock import stretch
-from psgd.analysis.sweeps.labels import differing_values, label
-from psgd.analysis.sweeps.results import SETTLED, WORSENED, CellResult
+from psgd.analysis.sweeps.cell_results import SETTLED, WORSENED, CellResult, metrics_of
+from psgd.analysis.sweeps.cells import differing_values, label
 from psgd.core.coordinator import DIVERGED
 
 Item = TypeVar("Item")
@@ -70,13 +68,6 @@ class Setting:
     def at_edge(self, trial: Trial) -> bool:
         """Whether a step size beyond the grid might have done better."""
         return len(self.trials) > 1 and (trial is self.trials[0] or trial is self.trials[-1])
-
-
-def metrics_of(cell: CellResult) -> pd.DataFrame:
-    """On the sweep's clock."""
-    assert cell.run is not None
-    metrics, factor = cell.run.metrics, stretch(cell.options)
-    return metrics if factor == 1 else metrics.assign(seconds=metrics.seconds * factor)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list[Item]]:

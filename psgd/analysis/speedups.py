@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from psgd.analysis.settings import SETBACKS, Setting, Trial, metrics_of, settings_of
-from psgd.analysis.sweeps.clock import timed_workers
-from psgd.analysis.sweeps.results import CellResult
+from psgd.analysis.settings import SETBACKS, Setting, Trial, settings_of
+from psgd.analysis.sweeps.cell_results import CellResult, metrics_of, timed_workers
 from psgd.analysis.targets import METRICS, Cost, Target
 from psgd.errors import InputError
 from psgd.options.declared import PROBLEM_OPTIONS

@@ -5,8 +5,8 @@ import pytest
 from pytest import approx
 
 import psgd
-from psgd.analysis.rates import fit_rate
 from psgd.analysis.theory.guides import bound_curve
+from psgd.analysis.theory.measured import fit_rate
 from tests.support import simulate
 
 # So many rows make the noise in an evaluation's gradient negligible.

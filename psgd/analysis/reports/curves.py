@@ -10,6 +10,7 @@ from psgd.analysis.reports.figure import (
     COLOURS,
     MOST_PANELS,
     Picture,
+    clock_of,
     drawable,
     fit_losses,
     legend_beside,
@@ -19,9 +20,9 @@ from psgd.analysis.reports.figure import (
     shown,
     thinned,
 )
-from psgd.analysis.reports.kinds import clock_of
-from psgd.analysis.settings import Setting, Trial, metrics_of
-from psgd.analysis.sweeps.labels import label
+from psgd.analysis.settings import Setting, Trial
+from psgd.analysis.sweeps.cell_results import metrics_of
+from psgd.analysis.sweeps.cells import label
 from psgd.core.coordinator import DIVERGED
 
 

@@ -4,7 +4,7 @@ import base64
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from psgd.runs.files import replacing
+from psgd.runs.run import Run
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#8C564B", "#7A5CC6", "#A6A600", "#333333", "#17A2A2")
 ALARM, GUIDE = "#D1362F", "#777777"
@@ -120,3 +121,14 @@ def mark_divergence(axes: Axes, where: Any, colour: str) -> None:
 def thinned(count: int) -> np.ndarray:
     """At most `MOST_POINTS` of so many places, with the first and the last."""
     return np.unique(np.linspace(0, count - 1, min(count, MOST_POINTS)).astype(int))
+
+
+def kind_of(run: Run) -> str:
+    """Every figure of time must say which kind it shows."""
+    options = run.config["options"]
+    return "simulated" if options["simulate"] else "emulated" if options["worker_time"] else "real"
+
+
+def clock_of(runs: Iterable[Run]) -> str:
+    """The label of an axis of time."""
+    return f"seconds ({' and '.join(sorted(set(map(kind_of, runs))))})"

@@ -11,16 +11,16 @@ import pandas as pd
 
 from psgd.analysis.reports.curves import loss_picture
 from psgd.analysis.reports.delay_map import delay_map_pictures
-from psgd.analysis.reports.figure import Picture, styled
-from psgd.analysis.reports.kinds import kind_of
+from psgd.analysis.reports.figure import Picture, kind_of, styled
 from psgd.analysis.reports.run_figures import run_pictures
 from psgd.analysis.reports.shuffling_figure import shuffling_pictures
 from psgd.analysis.reports.speedup_figure import speedup_pictures
 from psgd.analysis.settings import settings_of
 from psgd.analysis.speedups import Unmeasured, common_target, for_reading, speedup_table
+from psgd.analysis.sweeps.cell_results import SETTLED, WORSENED, outcome_of
+from psgd.analysis.sweeps.cells import varied_keys
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
-from psgd.analysis.sweeps.labels import varied_keys
-from psgd.analysis.sweeps.results import SETTLED, WORSENED, Sweep, load_sweep, outcome_of
+from psgd.analysis.sweeps.results import Sweep, load_sweep
 from psgd.analysis.targets import Target, read_target
 from psgd.analysis.theory.guides import Rebuilder
 from psgd.console import say

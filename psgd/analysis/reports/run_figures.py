@@ -14,6 +14,7 @@ from psgd.analysis.reports.figure import (
     GUIDE,
     MOST_POINTS,
     Picture,
+    clock_of,
     drawable,
     fit_losses,
     logarithmic,
@@ -21,7 +22,6 @@ from psgd.analysis.reports.figure import (
     panels,
     thinned,
 )
-from psgd.analysis.reports.kinds import clock_of
 from psgd.analysis.theory.guides import BoundCurve, Rebuilder, bound_curve
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED

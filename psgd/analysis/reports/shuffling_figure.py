@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from psgd.analysis.rates import fit_rate
 from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
 from psgd.analysis.reports.figure import COLOURS, FAR, MOST_PANELS, Picture, logarithmic, panels, shown
-from psgd.analysis.settings import Setting, grouped, metrics_of
+from psgd.analysis.settings import Setting, grouped
+from psgd.analysis.sweeps.cell_results import metrics_of
+from psgd.analysis.theory.measured import fit_rate
 from psgd.core.coordinator import DIVERGED
 
 _ORDERS = ("rr", "so", "ig")

@@ -1,17 +1,16 @@
-"""A sweep's cells: one run each, in a folder whose name ends with a digest of all that decides the result."""
+"""A sweep's cells: one run each, named by what tells it from the others and by a digest of what decides its result."""
 
 import dataclasses
 import itertools
+import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from psgd.analysis.sweeps.design import Design
+from psgd.analysis.sweeps.design import Design, within
 from psgd.analysis.sweeps.identity import Identifier
-from psgd.analysis.sweeps.labels import differing_values, label
-from psgd.errors import InputError
 from psgd.options import declared as config
 from psgd.options.resolution import resolve
 
@@ -33,12 +32,8 @@ class Cell:
     def simulated(self) -> bool:
         return self.options.get("simulate", False)
 
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"cell {self.label}: {error}" if self.label else str(error)) from None
+    def named_in_errors(self) -> AbstractContextManager[None]:
+        return within(f"cell {self.label}") if self.label else nullcontext()
 
 
 def make_cells(design: Design, out: Path) -> list[Cell]:
@@ -69,3 +64,36 @@ def _recorded(problem: Any, options: Mapping[str, Any], places: Mapping[str, int
     name = problem if isinstance(problem, str) else f"<{getattr(problem, '__name__', type(problem).__name__)}>"
     given = {"problem": name} | {key: record[key] for key in options if key != "quiet"}
     return given | {key: f"{given[key]} {places[key]}" for key in places if config.is_object(given.get(key))}
+
+
+def varied_keys(givens: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The options that are not the same in all cells, from each one's `given`."""
+    keys = dict.fromkeys(key for given in givens for key in given)
+    return [key for key in keys if len({repr(given.get(key, ...)) for given in givens}) > 1]
+
+
+def differing_values(givens: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each cell's values of the varied keys. A path loses the folders that all paths of its key are in."""
+    rows: list[dict[str, Any]] = [{} for _ in givens]
+    for key in varied_keys(givens):
+        values = [given.get(key) for given in givens]
+        paths = {value for value in values if isinstance(value, str) and os.path.isabs(value)}
+        short = {}
+        if paths:
+            shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+            short = {path: os.path.relpath(path, shared) for path in paths}
+        for row, value in zip(rows, values, strict=True):
+            row[key] = short.get(value, value) if isinstance(value, str) else value
+    return rows
+
+
+def label(variant: str, values: Mapping[str, Any]) -> str:
+    return ", ".join([variant] * bool(variant) + [f"{key}={_short(value)}" for key, value in values.items()])
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{key}:{item}" for key, item in value.items())
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "none" if value is None else str(value)

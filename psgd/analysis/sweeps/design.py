@@ -51,7 +51,7 @@ def read_design(source: Any, overrides: Mapping[str, Any]) -> Design:
     if _is_sweep_file(source):
         path = Path(source).expanduser()
         content, folder, label = _read_file(path), path.parent, str(path)
-    with _within(label):
+    with within(label):
         common, variants, target = _read_top(content, folder)
     last_word, other_variants, other_target = _read_top(overrides, Path())
     variants = [common.changed_by(own).changed_by(last_word) for own in other_variants or variants or [common]]
@@ -77,7 +77,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _within(place: str) -> Iterator[None]:
+def within(place: str) -> Iterator[None]:
+    """Name the place in any error about the input."""
     try:
         yield
     except InputError as error:
@@ -96,16 +97,16 @@ def _read_top(content: Mapping[str, Any], folder: Path) -> tuple[Variant, list[V
             raise InputError(f'variant {number} needs a name, as in name = "async"')
         if name in variants:
             raise InputError(f"two variants are named {name!r}")
-        with _within(f"variant {name!r}"):
+        with within(f"variant {name!r}"):
             variants[name] = _read_variant(name, table, folder, ("grid", "name"))
-    with _within("[speedup]"):
+    with within("[speedup]"):
         target = read_target(content["speedup"]) if "speedup" in content else None
     return common, list(variants.values()), target
 
 
 def _read_variant(name: str, table: Mapping[str, Any], folder: Path, own_keys: tuple[str, ...]) -> Variant:
     fixed = {key: _read_value(key, value, folder) for key, value in _options_in(table, own_keys)}
-    with _within("[grid]"):
+    with within("[grid]"):
         if not isinstance(lists := table.get("grid", {}), Mapping):
             raise InputError("it must be a table of lists")
         grid = {key: _read_values(key, values, folder) for key, values in _options_in(lists, ())}

@@ -1,107 +1,34 @@
 """A sweep, as users read it."""
 
+import dataclasses
 import functools
-import json
 import os
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from psgd.analysis.sweeps.clock import retimed
+from psgd.analysis.sweeps.cell_results import CellResult, columns_of
 from psgd.analysis.sweeps.folder import SweepFolder
-from psgd.analysis.sweeps.labels import varied_keys
 from psgd.analysis.targets import Target, read_target
-from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED
 from psgd.errors import InputError
-from psgd.options.declared import FIELDS, LENGTHS
-from psgd.runs.run import Run, load_run
+from psgd.runs.run import Run
 
 if TYPE_CHECKING:
     import pandas as pd
 
-PENDING, WORSENED = "pending", "worsened"
-SETTLED = (FINISHED, STOPPED, DIVERGED)  # running such a cell again would add nothing
-_LONGEST_REASON = 500
-_NOT_IN_ROWS = ("out", "resume", "quiet")
 
-
-def outcome_of(summary: Mapping[str, Any]) -> str:
-    """The status, or `worsened` for a run that ended in order with its loss above where it began."""
-    return WORSENED if summary.get(WORSENED) is True else summary["status"]
-
-
-class CellResult:
-    """`given` has the problem and the options that the sweep set. `run` is None until the cell has started."""
-
-    def __init__(self, folder: SweepFolder, entry: Mapping[str, Any]) -> None:
-        self.folder, self.variant, self.label = entry["folder"], entry["variant"], entry["label"]
-        self.given: dict[str, Any] = entry["given"]
-        self.run: Run | None = None
-        with suppress(InputError):
-            self.run = load_run(folder.cells / self.folder)
-        summary = retimed(self.run.summary, self.options) if self.run else {"status": PENDING}
-        if entry.get("failure") and summary["status"] not in SETTLED:
-            summary = summary | {"status": FAILED, "reason": entry["failure"]}
-        self.summary: dict[str, Any] = summary
-        self.status: str = summary["status"]
-
-    @property
-    def outcome(self) -> str:
-        return outcome_of(self.summary)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """As the run resolved them, where it got that far."""
-        return self.given | (self.run.config["options"] if self.run else {})
-
-    @property
-    def short_reason(self) -> str:
-        """On one line, and of a traceback only the error, whose own text may have several."""
-        after_frames = re.split(r'^  File ".*(?:\n .*)*', self.summary.get("reason", ""), flags=re.MULTILINE)[-1]
-        return " ".join(after_frames.split())[:_LONGEST_REASON]
-
-    @functools.cached_property
-    def row(self) -> dict[str, Any]:
-        options = {
-            column_of(key): json.dumps(value) if isinstance(value, dict) else "none" if value is None else value
-            for key, value in self.options.items()
-            if key not in _NOT_IN_ROWS and (value is not None or key == "max_delay")
-        }
-        metrics = {_column_of_metric(name): value for name, value in self.summary.items() if name != "workers"}
-        names = {"variant": self.variant, "folder": f"cells/{self.folder}"}
-        return metrics | {WORSENED: self.outcome == WORSENED, "reason": self.short_reason} | options | names
-
-
-def column_of(option: str) -> str:
-    """The summary has `updates` and `epochs` too, so the limits are `max_updates` and `max_epochs`."""
-    return f"max_{option}" if option in LENGTHS else option
-
-
-def _column_of_metric(name: str) -> str:
-    """A user's metric may have an option's name, as a VAE's `beta` does."""
-    is_taken = name in ("problem", "variant", "folder") or (name in FIELDS and name not in LENGTHS)
-    return f"last_{name}" if is_taken else name
-
-
-def columns_of(cells: Sequence[CellResult]) -> list[str]:
-    """What tells the cells apart comes first, then what came of them, then the other options."""
-    varied = map(column_of, varied_keys([cell.given for cell in cells]))
-    return list(dict.fromkeys(["variant", *varied, "status", WORSENED, *(name for cell in cells for name in cell.row)]))
-
-
+@dataclasses.dataclass(eq=False, repr=False)
 class Sweep:
     """`results` has the rows of results.csv, and `runs` has each row's `Run`, or None if it never started.
 
     `problems` has, by run folder, the names that the caller has just run. A sweep that was loaded has none.
     """
 
-    def __init__(
-        self, folder: SweepFolder, cells: list[CellResult], target: Target | None, problems: Mapping[Path, str]
-    ) -> None:
-        self.folder, self.cells, self.target, self.problems = folder, cells, target, problems
+    folder: SweepFolder
+    cells: list[CellResult]
+    target: Target | None
+    problems: Mapping[Path, str]
 
     @property
     def path(self) -> Path:

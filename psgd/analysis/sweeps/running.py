@@ -7,12 +7,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from psgd.analysis.sweeps.cell_results import SETTLED, CellResult, columns_of
 from psgd.analysis.sweeps.cell_runs import check_cells, data_key, forget_data, run_cell
 from psgd.analysis.sweeps.cells import Cell, make_cells
 from psgd.analysis.sweeps.design import read_design
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.pool import run_in_parallel
-from psgd.analysis.sweeps.results import SETTLED, CellResult, Sweep, columns_of
+from psgd.analysis.sweeps.results import Sweep
 from psgd.analysis.sweeps.sources import imported_afresh
 from psgd.analysis.targets import Target
 from psgd.console import is_watched

@@ -1,12 +1,13 @@
 """A run's side of the comparison: the quantities that the theorems speak of, and their fitted rates."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from psgd.analysis.rates import fit_rate
-from psgd.analysis.sweeps.results import WORSENED, outcome_of
+from psgd.analysis.sweeps.cell_results import WORSENED, outcome_of
 from psgd.analysis.theory.case import Case
 from psgd.analysis.theory.claims import DISTANCE, LEAST, MEAN, PATH, Claim
 
@@ -88,3 +89,14 @@ def _sums_between(versions: np.ndarray, values: np.ndarray) -> np.ndarray:
     Interpolating would spread the first gradient, which is often gone in a few updates, over a whole epoch.
     """
     return values[:-1] + (np.diff(versions) - 1) * values[1:]
+
+
+def fit_rate(x: ArrayLike, y: ArrayLike) -> float:
+    """The p of the best fit y ≈ C x^p, over the points where both are positive and finite; NaN without two."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = np.log(np.array([x, y], np.float64))
+    log_x, log_y = logs[:, np.isfinite(logs).all(axis=0)]
+    if len(np.unique(log_x)) < 2:
+        return math.nan
+    log_x -= log_x.mean()
+    return float(log_x @ (log_y - log_y.mean()) / (log_x @ log_x))
