@@ -58,7 +58,5 @@ def read_target(given: Any) -> Target:
     metric = str(written).strip().replace("-", "_")
     if metric not in METRICS:
         raise unknown("target", written, METRICS)
-    try:
-        return Target(metric, (_share if metric == "test_accuracy" else _finite)(value))
-    except read.Expected as expected:
-        raise InputError(f"the target for {metric} must be {expected}, not {value!r}") from None
+    reader = _share if metric == "test_accuracy" else _finite
+    return Target(metric, read.checked(f"the target for {metric}", reader, value))

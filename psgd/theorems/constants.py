@@ -68,7 +68,5 @@ class Constants:
 def _checked(name: str, value: Any) -> Any:
     if name not in MEANINGS:
         raise unknown("constant", name, MEANINGS)
-    try:
-        return MEANINGS[name].reader(value.item() if isinstance(value, np.generic) else value)
-    except read.Expected as expected:
-        raise InputError(f"the problem's constant {name} must be {expected}, not {value!r}") from None
+    plain = value.item() if isinstance(value, np.generic) else value
+    return read.checked(f"the problem's constant {name}", MEANINGS[name].reader, plain)

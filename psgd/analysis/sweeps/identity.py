@@ -11,6 +11,7 @@ from psgd.analysis.sweeps.design import LEDGER
 from psgd.analysis.sweeps.objects import object_digest
 from psgd.analysis.sweeps.sources import file_digest, sources_of_name
 from psgd.core.fingerprint import digest
+from psgd.runs.folder import RunFolder
 
 _WITHOUT_EFFECT = ("quiet", "restarts", "checkpoint_every")
 
@@ -53,7 +54,8 @@ class Identifier:
         if key in ("data", "test_data"):
             return [os.path.basename(value), self._data_digest(Path(value))]
         if key == "worker_time" and value.startswith(LEDGER):
-            return file_digest(Path(value.removeprefix(LEDGER).removesuffix("ledger.csv")) / "ledger.csv")
+            run = RunFolder(value.removeprefix(LEDGER))  # or its ledger itself
+            return file_digest(run.path if run.path.name == run.ledger.name else run.ledger)
         return value
 
     def _data_digest(self, path: Path) -> Any:

@@ -22,6 +22,7 @@ from psgd.errors import InputError
 from psgd.host.launch_environment import launched_size
 from psgd.host.threads import allowed_cores
 from psgd.options import parsing as read
+from psgd.runs.folder import RunFolder
 from psgd.runs.writer import mark_ended
 from psgd.runtimes.watcher import Watcher
 
@@ -146,7 +147,7 @@ class _Book:
 
     def _read_again(self, cell: Cell, status: str, reason: str) -> None:
         """`status` and `reason` are for a run that could not say itself how it ended."""
-        if reason and (self.path_of(cell) / "summary.json").exists():
+        if reason and RunFolder(self.path_of(cell)).summary.exists():
             mark_ended(str(self.path_of(cell)), status, reason)
         for place in self._places[cell.folder]:
             self.results[place] = CellResult(self._folder, self._entries[place])

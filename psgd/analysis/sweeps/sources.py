@@ -1,6 +1,7 @@
 """The source files behind a problem or a rule, and making sure that a cell runs the ones that it is named after."""
 
 import ast
+import hashlib
 import importlib.util
 import sys
 from collections.abc import Collection, Iterator, Mapping
@@ -60,11 +61,8 @@ def imported_afresh(files: Collection[Path]) -> Iterator[None]:
 
 
 def file_digest(path: Path) -> str:
-    hasher = xxhash.xxh3_64()
     with reading(path), path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            hasher.update(chunk)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _module_file(name: str) -> Path | None:
