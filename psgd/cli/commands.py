@@ -1,44 +1,34 @@
-"""`psgd sweep`."""
+"""What each subcommand does. The package's names load on first use, which keeps `psgd --help` quick."""
 
 import functools
+import json
 import sys
 import tomllib
 from pathlib import Path
 from typing import Any
 
+import psgd
 from psgd.console import say
 from psgd.errors import InputError, RunFailed
 from psgd.options.parsing import literal
 
 
-def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "sweep",
-        help="run a grid of runs, with one row each in results.csv",
-        description="Run again, it skips the cells that have a result, unless their options, code or data changed.",
-    )
-    parser.add_argument("file", metavar="FILE.toml", help="train's options, a [grid], and any [[variant]] tables")
-    parser.add_argument("--out", metavar="DIR", required=True, help="the sweep's folder")
-    parser.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", dest="assignments",
-        help="replace a key of the file, as in data=mnist, 'grid.seed=[0,1]' or speedup.loss=0.1; may be repeated",
-    )  # fmt: skip
-    parser.add_argument("--processes", metavar="n", help="simulated cells at once (default: one for each core)")
-    parser.add_argument("--report", action="store_true", help="then write DIR/report.html")
-    parser.add_argument("--quiet", action="store_true", help="no progress bar and no closing summary")
-    parser.set_defaults(command=run)
+def train(**arguments: Any) -> None:
+    psgd.train(**arguments)
 
 
-def run(file: str, assignments: tuple[str, ...] = (), report: bool = False, **arguments: Any) -> None:
-    from psgd.analysis.sweeps.running import sweep
+def replay(**arguments: Any) -> None:
+    replayed = psgd.replay(**arguments)
+    verdict = "bit for bit" if replayed.identical else f"to a relative difference of {replayed.difference:.3g}"
+    print(f"replayed {replayed.updates:,} updates: the weights match {verdict}")
 
-    ended = sweep(Path(file), **_overrides(assignments) | arguments)
+
+def sweep(file: str, assignments: tuple[str, ...] = (), report: bool = False, **arguments: Any) -> None:
+    ended = psgd.sweep(Path(file), **_overrides(assignments) | arguments)
     tell = functools.partial(say, stream=None if arguments.get("quiet") else sys.stdout)
     tell(f"{len(ended)} cell{'s' * (len(ended) > 1)}: {ended.tally}\nresults in {ended.folder.results}")
     if report:
-        from psgd.analysis.reports.reporting import report as write_report
-
-        tell(f"report in {write_report(ended)}")
+        tell(f"report in {psgd.report(ended)}")
     if ended.target and len(table := ended.speedups()):  # last, since a target that nothing measures is refused
         from psgd.analysis.speedups import for_reading
 
@@ -46,6 +36,17 @@ def run(file: str, assignments: tuple[str, ...] = (), report: bool = False, **ar
     if failed := [cell for cell in ended.cells if cell.status == "failed"]:
         first = failed[0]
         raise RunFailed(f"{len(failed)} of {len(ended)} cells failed; {first.folder}: {first.summary.get('reason')}")
+
+
+def report(**arguments: Any) -> None:
+    print(f"report in {psgd.report(**arguments)}")
+
+
+def theory(subject: str, as_json: bool = False, **options: Any) -> None:
+    from psgd.analysis.theory.text import theory_text
+
+    findings = psgd.theory(subject, **options)
+    print(json.dumps(findings, indent=2, allow_nan=False) if as_json else theory_text(findings))
 
 
 def _overrides(assignments: tuple[str, ...]) -> dict[str, Any]:
