@@ -18,7 +18,7 @@ from psgd.problems.least_squares import LeastSquares
 from psgd.problems.linear_model import Rows
 from psgd.problems.logistic import logistic
 from psgd.runtimes import simulated
-from tests.support import GOLDEN, simulate
+from tests.support import GOLDEN, ROOT, simulate
 
 A, B, X0 = (np.array(GOLDEN["problem"][name]) for name in ("A", "b", "x0"))
 
@@ -125,38 +125,36 @@ def test_compiled_smg(name, monkeypatch):
     close(run.weights["x"], case["expected_per_epoch"][-1]["x"])
 
 
-def pytest_generate_tests(metafunc):
-    if metafunc.function is test_smg_on_logistic_regression:
-        names = GOLDEN["smg_logistic_outside_reference"]["cases"] if metafunc.config.getoption("--libsvm-data") else ()
-        metafunc.parametrize("name", ["generated", *names])
-
-
-def test_smg_on_logistic_regression(name, monkeypatch, pytestconfig):
-    """On the LIBSVM files the figures are from the optimiser of SMG's authors; otherwise from a plain loop."""
-    if name == "generated":
-        problem = logistic(samples=50, dimension=13)
-        case = {"beta": 0.3, "stride": 7, "alpha_per_epoch": [0.05] * 3}
-    else:
-        problem = logistic(str(pytestconfig.invocation_params.dir / pytestconfig.getoption("--libsvm-data") / name))
-        case = GOLDEN["smg_logistic_outside_reference"]["cases"][name]
-    order, (lr, *_) = np.arange(problem.samples) * case["stride"] % problem.samples, case["alpha_per_epoch"]
+def smg_from_one_half(problem, stride, monkeypatch, **options):
+    """Every epoch takes the rows in the same order, `stride` apart."""
+    order = np.arange(problem.samples) * stride % problem.samples
     problem.initial = lambda rng: np.full(problem.dimension, 0.5)
     monkeypatch.setattr(Sampler, "order", lambda self, shard, epoch: order)
-    run = simulate(
-        problem, algorithm="smg", beta=case["beta"], batch_size=1, lr=lr, epochs=len(case["alpha_per_epoch"])
-    )
-    if name == "generated":
-        x, v = problem.initial(None), 0
-        for _ in range(3):
-            total = 0
-            for a, y in zip(problem.features[order], problem.labels[order], strict=True):
-                g = -y * a / (1 + np.exp(y * a @ x)) + 0.01 * x / (1 + x**2) ** 2
-                x, total = x - lr * (0.3 * v + 0.7 * g), total + g
-            v = total / problem.samples
-        close(run.weights["x"], x)
-    else:
-        expected = case["expected_per_epoch"]
-        close(run.metrics.loss[1:], [epoch["F"] for epoch in expected], 1e-9)
-        close(run.metrics.grad_norm[1:] ** 2, [epoch["grad_norm_sq"] for epoch in expected], 1e-9)
-        close(run.weights["x"][:13], expected[-1]["w_first_13"], 1e-9)
-        close(np.linalg.norm(run.weights["x"]), expected[-1]["w_norm"], 1e-9)
+    return simulate(problem, algorithm="smg", batch_size=1, epochs=3, **options), order
+
+
+def test_smg_on_generated_logistic_regression(monkeypatch):
+    problem = logistic(samples=50, dimension=13)
+    run, order = smg_from_one_half(problem, 7, monkeypatch, beta=0.3, lr=0.05)
+    x, v = problem.initial(None), 0
+    for _ in range(3):
+        total = 0
+        for a, y in zip(problem.features[order], problem.labels[order], strict=True):
+            g = -y * a / (1 + np.exp(y * a @ x)) + 0.01 * x / (1 + x**2) ** 2
+            x, total = x - 0.05 * (0.3 * v + 0.7 * g), total + g
+        v = total / problem.samples
+    close(run.weights["x"], x)
+
+
+@pytest.mark.parametrize("name", ["dense", "sparse"])
+def test_smg_on_libsvm_files(name, monkeypatch):
+    """Both files hold random rows. `sparse` is like w8a: binary, unbalanced, grouped by label, with empty rows.
+
+    The expected values are from a script without psgd or NumPy. It parsed the files and ran the paper's recurrence in
+    mpmath at 50 digits, with each gradient as central differences of its row's loss.
+    """
+    case, problem = GOLDEN["smg_logistic"]["cases"][name], logistic(str(ROOT / f"tests/data/{name}.libsvm"))
+    run, _ = smg_from_one_half(problem, case["stride"], monkeypatch, beta=case["beta"], lr=case["alpha"])
+    close(run.metrics.loss[1:], [epoch["F"] for epoch in case["expected_per_epoch"]])
+    close(run.metrics.grad_norm[1:] ** 2, [epoch["grad_norm_sq"] for epoch in case["expected_per_epoch"]])
+    close(run.weights["x"], case["expected_x"])
