@@ -19,8 +19,6 @@ from timing import command, medians, print_table, seconds, summary_of
 from workloads import build
 
 import psgd
-from psgd.options.declared import Options
-from psgd.options.parsing import parse_span
 
 
 class Stopwatch(psgd.Rule):
@@ -77,15 +75,14 @@ def memory(folder: Path) -> None:
 
 
 def checkpoints(folder: Path) -> None:
-    """A checkpoint's cost is taken from a run that makes one at each update, and spread over the default interval."""
+    """A checkpoint's cost is taken from a run that makes one at each update, and auto waits 100 times as long."""
 
     def taken(every: str) -> float:
         options = {"workers": 2, "updates": 12, "optimizer": "adam", "checkpoint_every": every}
         return summary_of(Sized(11_000_000), **options)["train_seconds"] / 11
 
     times = medians({every: functools.partial(taken, every) for every in ("1", "never")}, 3)
-    cost, interval = times["1"] - times["never"], parse_span(Options.checkpoint_every).length
-    print(f"a checkpoint of 11 million parameters with Adam takes {cost:.2f} s, {cost / interval:.3%} of {interval} s")
+    print(f"a checkpoint of 11 million parameters with Adam takes {times['1'] - times['never']:.2f} s")
 
 
 def commands(folder: Path) -> None:

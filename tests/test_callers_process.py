@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -67,14 +68,17 @@ def test_a_hook_whose_effect_would_stay_on_the_server_is_refused():
     ("change", "message"),
     [
         (lambda model, data, optimizer: setattr(data, "augment", torch.neg), "train_data"),
-        (lambda model, data, optimizer: data.data.tensors[1][1].add_(1), "rows of train_data"),
+        (lambda model, data, optimizer: data.data.tensors[1][1].add_(1), r"train_data\.data\.tensors"),
         (lambda model, data, optimizer: model[1].requires_grad_(False), "whether 1.weight is frozen"),
         (lambda model, data, optimizer: model[5].bias.data.zero_(), "the parameter 5.bias"),
-        (lambda model, data, optimizer: setattr(model[3], "p", 0.6), "what a job computes"),
+        (lambda model, data, optimizer: setattr(model[3], "p", 0.6), "3.p"),
+        (lambda model, data, optimizer: setattr(model[0], "track_running_stats", False), "0.track_running_stats"),
+        (lambda model, data, optimizer: setattr(LOSS, "label_smoothing", 0.2), "what a job computes"),
         (lambda model, data, optimizer: optimizer.param_groups[0].update(lr=0.5), "lr_scheduler="),
     ],
 )
-def test_a_callbacks_change_stops_the_run_and_keeps_its_work(change, message):
+def test_a_callbacks_change_stops_the_run_and_keeps_its_work(change, message, monkeypatch):
+    monkeypatch.setattr(LOSS, "label_smoothing", 0.0)
     model, data = small_cnn(), OneAtATime(blobs(96))
     optimizer = torch.optim.Adam(model.parameters())
     with pytest.raises(psgd.InputError, match=f"the callback changed.*{message}"):
@@ -83,6 +87,41 @@ def test_a_callbacks_change_stops_the_run_and_keeps_its_work(change, message):
             callback=lambda row: row["version"] == 3 and [change(model, data, optimizer)],
         )  # fmt: skip
     assert psgd.load_run("run").last_state()["server"]["version"] == 3
+
+
+class Cached(torch.utils.data.Dataset):
+    """It counts its fetches, fills a cache, and draws noise from a generator of its own."""
+
+    def __init__(self):
+        self.cache, self.fetches, self.draws = np.zeros((300, 2), np.float32), 0, np.random.default_rng()
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, row):
+        self.cache[row], self.fetches = row / 300, self.fetches + 1
+        return self.cache[row] + self.draws.normal(size=2).astype(np.float32), self.cache[row, :1]
+
+
+def test_a_data_sets_caches_and_generator_neither_raise_an_alarm_nor_hide_another_loss():
+    model, data = nn.Linear(2, 1), Cached()
+    for epochs in (1, 2):
+        simulate(
+            psgd.TorchProblem(model, nn.MSELoss(), data),
+            epochs=epochs,
+            callback=lambda row: data[7],
+            out="run",
+            resume=True,
+        )
+    with pytest.raises(psgd.InputError, match="the loss"):
+        simulate(psgd.TorchProblem(model, nn.L1Loss(), data), epochs=3, out="run", resume=True)
+
+
+def test_a_hook_that_changes_a_buffer_is_refused():
+    optimizer = torch.optim.SGD((model := small_cnn()).parameters())
+    optimizer.register_step_post_hook(lambda *_: model[0].running_mean.add_(1))
+    with pytest.raises(psgd.InputError, match="beyond its trained parameters"):
+        simulate(psgd.TorchProblem(model, LOSS, blobs(32)), optimizer=optimizer)
 
 
 def test_own_ranks_stay_on_this_host_within_a_slurm_job_and_its_shell():

@@ -6,6 +6,7 @@ import pytest
 
 import psgd
 from psgd.cli import main
+from psgd.options.declared import check
 from psgd.options.resolution import resolve
 from tests.support import ROOT
 
@@ -89,9 +90,9 @@ def test_divergence_is_exit_1_and_a_bound_that_idles_workers_is_pointed_out(caps
 
 
 def test_any_length_replaces_the_problems_own_and_the_bound_has_its_default():
-    options = resolve({"updates": "1e3", "workers": 8, "aggregate": 2}, {"epochs": 3, "lr": 0.5})
+    options = resolve(check({"updates": "1e3", "workers": 8, "aggregate": 2}), {"epochs": 3, "lr": 0.5})
     assert (options.updates, options.epochs, options.lr, options.max_delay) == (1000, None, 0.5, 21)
-    assert resolve({"max_delay": None}).max_delay is resolve({"max_delay": "none"}).max_delay is None
+    assert resolve({"max_delay": None}).max_delay is resolve(check({"max_delay": "none"})).max_delay is None
 
 
 def test_a_runs_options_can_be_given_again():

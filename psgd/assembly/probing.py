@@ -3,8 +3,10 @@
 It sees whatever a job depends on: the loss, the layers, the collate_fn, a global variable, Python's string hashes.
 """
 
+import functools
 import math
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,7 @@ def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
     objective, seed = spec.objective, spec.options.seed
     is_large = sum(array.size for array in objective.state.weights().values()) > _LARGE_MODEL
     rows = evaluation_rows(objective.data.samples, min(spec.options.batch_size, 2 if is_large else _MOST_ROWS), seed)
-    with Threads().restored() as threads:
+    with _threads(len(sys.modules)).restored() as threads:
         threads.use(4 if is_large else 1)
         try:
             with trial_worker(objective, rows, seed) as worker:
@@ -62,6 +64,12 @@ def advice_on_hashes() -> str:
     if os.environ.get("PYTHONHASHSEED", "random").isdecimal():
         return ""
     return ". If your code uses hash() or the order of a set of strings, start Python with PYTHONHASHSEED=0"
+
+
+@functools.lru_cache(maxsize=1)
+def _threads(modules: int) -> Threads:
+    """Finding the libraries takes longer than a small probe, and only an import can add one."""
+    return Threads()
 
 
 def _agree(found: Probe | None, expected: Probe, tolerance: float) -> bool:

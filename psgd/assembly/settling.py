@@ -6,7 +6,7 @@ from typing import Any
 
 from psgd.assembly.builders import build_rules
 from psgd.assembly.spec import Spec
-from psgd.core.fingerprint import differences
+from psgd.core.fingerprint import data_changes, differences
 from psgd.core.objective import Objective
 from psgd.core.partition import partition
 from psgd.core.problem import numpy_objective
@@ -23,6 +23,10 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
     if isinstance(options.rule, str):
         options = dataclasses.replace(options, rule=absolute(options.rule))
     objective, optimizer, options = _with_model(problem, options, settings)
+    if options.from_theorem:
+        from psgd.assembly import theorem_steps  # it loads SciPy
+
+        theorem_steps.check_fit(options)
     data = objective.data
     if data.samples < 1:
         raise InputError("the problem has no samples")
@@ -33,9 +37,7 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
         rows = max(options.batch_size, spec.rows_in_run // 20) if options.eval_every == "never" else EVAL_SAMPLES
         options = dataclasses.replace(options, eval_samples=min(rows, EVAL_SAMPLES))
     if options.from_theorem:
-        from psgd.assembly.theorem_steps import theorem_step  # it loads SciPy
-
-        step = theorem_step(spec)
+        step = theorem_steps.theorem_step(spec)
         options = dataclasses.replace(options, lr=step["lr"], theorem_step=step)
     return dataclasses.replace(spec, options=options)
 
@@ -71,7 +73,9 @@ def problem_of_run(run: Run, problem: Any, moved: Mapping[str, Any]) -> Any:
 
 def changes_since(config: Mapping[str, Any], spec: Spec, part: str) -> list[str]:
     """The names under which a run's `model` or `data` differs from this spec's."""
-    return differences(config[part], spec.layout.describe() if part == "model" else spec.objective.data.fingerprint())
+    if part == "model":
+        return differences(config[part], spec.layout.describe())
+    return data_changes(config[part], spec.objective.data.fingerprint())
 
 
 def _with_model(problem: Any, options: Options, settings: Mapping[str, Any] | None) -> tuple[Objective, Any, Options]:

@@ -47,16 +47,19 @@ def smg_setting(spec: Spec, constants: Constants, steps_per_epoch: int) -> smg.S
     return smg.Setting(**{name: constants[name] for name in names}, samples=steps_per_epoch, beta=spec.options.beta)
 
 
-def theorem_step(spec: Spec) -> Mapping[str, float]:
-    """The numbers that the spec's schedule comes to. Those of an earlier spec or run are not worked out again."""
-    options = spec.options
+def check_fit(options: Options) -> None:
     name = options.lr_schedule.partition(":")[0]
-    method, choose = _THEOREMS[name]
+    method = _THEOREMS[name][0]
     if analysed_as(options) != method:
         raise InputError(f"--lr-schedule {name} comes from a theorem about {method}, and fits nothing else")
     if not options.plain_sgd:
         raise InputError(f"--lr-schedule {name} is for plain SGD, with no optimizer, momentum or weight decay")
-    numbers = options.theorem_step or build_from_spec("--lr-schedule", options.lr_schedule, {name: choose}, spec)
+
+
+def theorem_step(spec: Spec) -> Mapping[str, float]:
+    """The numbers that the spec's schedule comes to. Those of an earlier spec or run are not worked out again."""
+    options, choosers = spec.options, {name: choose for name, (_, choose) in _THEOREMS.items()}
+    numbers = options.theorem_step or build_from_spec("--lr-schedule", options.lr_schedule, choosers, spec)
     if not numbers["lr"]:
         raise InputError(f"--lr-schedule {options.lr_schedule} gives a step size of 0")
     return {key: float(number) for key, number in numbers.items()}

@@ -39,6 +39,7 @@ class Coordinator:
         self._computing: Job | None = None
         self._rows: dict[int, dict[str, float]] = {}  # evaluations that are not yet reported, by version
         self._last_evaluated = -1
+        self._closing = 0  # a version that is evaluated only as the last, which a longer run's rules would not see
         self._halted_at = 0.0
         self._wants_checkpoint = False
 
@@ -67,7 +68,10 @@ class Coordinator:
         """Start a job on each worker that is free, or on `most`. `visible` is as in `Scheduler.start`."""
         scheduler, actions = self._scheduler, self.stop(FINISHED) if now >= self._deadline else []
         if self.status is not None:
-            return actions + self._evaluate() if scheduler.free and not self.done else actions
+            if scheduler.free and (closing := self._evaluate() if not self.done else []):
+                self._closing = self.version
+                actions += closing
+            return actions
         while most and scheduler.free and (job := scheduler.start(visible)):
             job.started = now
             if now > self._free_since[job.worker]:
@@ -116,7 +120,7 @@ class Coordinator:
             row = self._rows.pop(first)
             if not (is_finite := math.isfinite(row["loss"])):
                 actions += self.halt(DIVERGED, f"the loss of version {first} is {row['loss']}", self.train_seconds)
-            actions.append((REPORT, (row, is_finite and first > 0)))
+            actions.append((REPORT, (row, is_finite and first not in (0, self._closing))))
         return actions
 
     def checkpoint_soon(self) -> None:

@@ -44,3 +44,8 @@ def _feed(hasher: xxhash.xxh3_64, part: Any, objects_left: int = 3) -> None:
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """The names under which the two differ."""
     return [name for name in {**first, **second} if first.get(name) != second.get(name)]
+
+
+def data_changes(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    """A dotted name is a data set's attribute, which counts only where both found it to be no cache."""
+    return [name for name in differences(first, second) if "." not in name or (name in first and name in second)]

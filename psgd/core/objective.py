@@ -3,6 +3,7 @@
 NumPy and torch problems each have an adapter for the three.
 """
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +24,12 @@ class Data(Protocol):
 
     def labels(self) -> np.ndarray:
         """Each row's label, for partitions."""
+
+    def attributes(self) -> dict[str, Any]:
+        """Of the user's objects, in a form that is cheap to take and to compare."""
+
+    def owners(self) -> list[object]:
+        """The user's objects, whose attributes a fetch may change."""
 
 
 class ModelState(ABC):
@@ -50,6 +57,10 @@ class ModelState(ABC):
 
     def structure(self) -> dict[str, str]:
         """How each part of the model takes part in training, by name."""
+        return {}
+
+    def attributes(self) -> dict[str, Any]:
+        """The settings of the model's stock layers."""
         return {}
 
     def unsaved(self) -> Weights:
@@ -114,10 +125,21 @@ class Objective(NamedTuple):
 
 @contextmanager
 def attributes_kept(owners: Iterable[object]) -> Iterator[None]:
-    before = [(vars(owner), dict(vars(owner))) for owner in owners if hasattr(owner, "__dict__")]
+    """Meanwhile their own random generators are fresh ones, so that a pass repeats itself and draws none of theirs."""
+    before = [(vars(owner), dict(vars(owner))) for owner in owners if isinstance(getattr(owner, "__dict__", 0), dict)]
     try:
+        for attributes, saved in before:
+            attributes.update({name: fresh for name, part in saved.items() if (fresh := _fresh_generator(part))})
         yield
     finally:
         for attributes, saved in before:
             attributes.clear()
             attributes.update(saved)
+
+
+def _fresh_generator(part: Any) -> Any:
+    if isinstance(part, np.random.Generator):
+        return np.random.default_rng(0)
+    if type(part) in (np.random.RandomState, random.Random):
+        return type(part)(0)
+    return type(part)(part.device).manual_seed(0) if hasattr(type(part), "manual_seed") else None  # torch's

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -80,6 +80,12 @@ class _Rows:
             attributes = getattr(self._problem, "__dict__", {}).items()
             parts = {name: part for name, part in attributes if name[0] != "_" and hasattr(part, "shape")}
         return {"samples": str(self.samples)} | {name: digest(part) for name, part in parts.items()}
+
+    def attributes(self) -> dict[str, Any]:
+        return {}  # they are the model's too, and a gradient may change any
+
+    def owners(self) -> list[object]:
+        return []
 
     def labels(self) -> np.ndarray:
         labels = np.asarray(getattr(self._problem, "labels", None))

@@ -9,7 +9,7 @@ import numpy as np
 from psgd.core.codecs import EXACT, Codec
 from psgd.core.layout import Vector
 from psgd.core.metrics import checked_metrics
-from psgd.core.objective import Engine, Objective
+from psgd.core.objective import Engine, Objective, attributes_kept
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
 
@@ -92,5 +92,5 @@ def trial_worker(objective: Objective, rows: np.ndarray, seed: int) -> Iterator[
     worker = Worker(objective.engine(None), Sampler([rows], len(rows), "ig", seed), rows, seed)
     read, result = Vector(objective.state.layout), Vector(objective.state.layout)
     objective.state.pack(read)
-    with objective.state.traceless(), worker.working(read, result):
+    with objective.state.traceless(), attributes_kept(objective.data.owners()), worker.working(read, result):
         yield worker

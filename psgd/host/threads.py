@@ -53,6 +53,7 @@ class Threads:
         try:
             yield self
         finally:
+            self._count = None
             if self._torch:
                 self._torch.set_num_threads(torch_count)
             for pool, count in zip(self._pools, counts, strict=True):

@@ -25,7 +25,7 @@ from psgd.host.mpich_memory import StartUpWatch
 from psgd.launching.mpiexec import Mpiexec
 from psgd.runs.run import load_run
 from psgd.runs.writer import mark_ended
-from psgd.runtimes.outcome import Outcome
+from psgd.runtimes.outcome import REFUSED, Outcome
 from psgd.runtimes.watcher import Watcher
 
 MAX_OWN_WORKERS = 256
@@ -39,22 +39,27 @@ def launch(program: str, spec: Spec, pickled: int, config: dict[str, Any], watch
     """Run the module `program` on new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
     if spec.options.workers > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
-    for restarts_left in range(spec.options.restarts, -1, -1):
+    restarts, death = spec.options.restarts * (spec.options.checkpoint_every != "never"), ""
+    for restarts_left in range(restarts, -1, -1):
         with ExitStack() as cleanup:
             ranks = _Ranks(program, spec, pickled, config, watcher, cleanup)
             with watcher.catching_signals():
                 outcome = ranks.attend()
+        if outcome and death and outcome.status == REFUSED and not outcome.path:
+            mark_ended(config["options"]["out"], FAILED, death)
+            return Outcome(FAILED, f"{death}; {outcome.reason}")
         if outcome:
             return outcome
         if watcher.request == INTERRUPTED or not (ranks.path and restarts_left):
             break
-        watcher.notice(f"{ranks.cause_of_death.splitlines()[0]}; resuming from the last checkpoint")
+        death = ranks.cause_of_death.splitlines()[0]
+        watcher.notice(f"{death}; resuming from the last checkpoint")
         config = config | {"options": config["options"] | {"out": ranks.path, "resume": True}}
     ended = Outcome(INTERRUPTED) if watcher.request == INTERRUPTED else Outcome(FAILED, ranks.cause_of_death)
     if ranks.path:
         mark_ended(ranks.path, FAILED, ended.reason or "killed before it could save")
         run = load_run(ranks.path)
-        if ended.status == FAILED:
+        if ended.status == FAILED and run.folder.checkpoint.exists():
             ended = ended._replace(reason=f"{ended.reason}\nTo go on, repeat the run with --resume --out {ranks.path}")
         ended = ended._replace(path=ranks.path, config=run.config, summary=run.summary)
     watcher.ended(ended)

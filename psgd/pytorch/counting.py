@@ -57,17 +57,20 @@ def known_count(loss_fn: Any, target: Any, settings: Mapping[str, Any] | None = 
 
 
 class LossCalls(TorchFunctionMode):
-    """Notes the calls of torch's losses within a user's own, which may return the result of one as it is."""
+    """Notes the calls of torch's losses within a user's own, which may scale their result or add a penalty."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[Tensor, Any, Any, Any]] = []
+        self._calls: list[tuple[Any, Any, Any]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function in _COUNTERS and len(args) > 1:  # each hands its settings on as keywords
-            self._calls.append((result, function, args[1], kwargs))
+            self._calls.append((function, args[1], kwargs))
         return result
 
     def count_of(self, loss: Tensor) -> Count | None:
-        return next((known_count(*call) for result, *call in self._calls if result is loss), None)
+        """None unless they all agree on it. A loss that is finite with nothing counted has terms of its own."""
+        counts = {known_count(*call) for call in self._calls}
+        count = counts.pop() if len(counts) == 1 else None
+        return None if count and not count.weight and not loss.isnan() else count

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from psgd.core.fingerprint import digest
 from psgd.core.randomness import global_generators_kept, seed_global_generators
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
+from psgd.pytorch.contents import Contents
 from psgd.pytorch.tensors import to_array, to_arrays, to_tensor
 
 _FINGERPRINT_SAMPLES = 16
@@ -77,15 +78,21 @@ class TorchData:
         self.train = Batches(problem.train_data, problem.collate_fn, dtype)
         self.test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, dtype)
         self.samples, self._digests_stored_rows = self.train.samples, digests_stored_rows
+        parts = {"train_data": self.train, "test_data": self.test}
+        self._parts = {name: batches for name, batches in parts.items() if batches is not None}
+        self._contents = Contents({name: batches.dataset for name, batches in self._parts.items()})
 
     def fingerprint(self) -> dict[str, str]:
-        digests = {}
-        for name, batches in (("train_data", self.train), ("test_data", self.test)):
-            if batches is not None:
-                digests[name] = batches.fingerprint()
-                if self._digests_stored_rows and (stored := batches.stored_rows()):
-                    digests[f"the rows of {name}"] = stored
-        return digests
+        """Of a Dataset it reads a few samples, and digests what that holds in memory for each row."""
+        with self._contents.noting_caches():
+            digests = {name: batches.fingerprint() for name, batches in self._parts.items()}
+        return digests | self._contents.stored_rows() if self._digests_stored_rows else digests
+
+    def attributes(self) -> dict[str, Any]:
+        return self._contents.attributes()
+
+    def owners(self) -> list[object]:
+        return [owner for _, owner in self._contents.owners()]
 
     def labels(self) -> np.ndarray:
         return self.train.labels()
@@ -112,6 +119,7 @@ class Batches:
             for place, column in enumerate(columns or [])
             if isinstance(column, np.ndarray) and column.dtype.name in casts
         ]
+        self.dataset = None if columns else data
         self._keys = list(data) if columns and isinstance(data, Mapping) else None
         self._bare, self._named = _is_column(data), getattr(data, "_make", None)
         self.is_plain = bool(columns) and collate_fn is None  # none of the user's code makes a batch
@@ -137,13 +145,6 @@ class Batches:
         first, second = (self._seeded_digest(rows.tolist()) for _ in range(2))
         # A Dataset with a generator of its own never repeats a sample, which is no sign of other data.
         return digest([self.samples, self._subset, first if first == second else None])
-
-    def stored_rows(self) -> str | None:
-        """A digest of what a Dataset holds in memory for each row, since `fingerprint` reads only a few."""
-        if self._columns is not None:
-            return None
-        parts = _stored_rows(self._data)
-        return digest(to_arrays(parts)) if parts else None
 
     def labels(self) -> np.ndarray:
         targets = getattr(self._data, "targets", None)
@@ -172,26 +173,6 @@ class Batches:
             seed_global_generators(0)
             torch.default_generator.manual_seed(0)
             return digest(to_arrays(self._fetch(rows)))
-
-
-def _stored_rows(data: Any) -> list[Any]:
-    """Lists of text are left out, since they may be paths, which change when the data moves."""
-    if isinstance(data, list | tuple):
-        return [data]
-    parts = []
-    for name, part in getattr(data, "__dict__", {}).items():
-        if name.startswith("_") or isinstance(part, np.memmap):
-            continue
-        for item in part if isinstance(part, list | tuple) and len(part) <= _MOST_PARTS else [part]:
-            if isinstance(item, Dataset):
-                parts += _stored_rows(item)
-            elif (_is_column(item) and getattr(item.dtype, "kind", "f") in "biuf") or _is_numbers(item):
-                parts += [item] * (len(item) >= len(data))
-    return parts
-
-
-def _is_numbers(part: Any) -> bool:
-    return isinstance(part, list) and all(isinstance(item, int | float) for item in part)
 
 
 def _as_tensor(column: torch.Tensor | np.ndarray) -> torch.Tensor:

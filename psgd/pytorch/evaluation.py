@@ -74,9 +74,7 @@ class Evaluation:
         self._has_eval_loss = True
         return found
 
-    def _on_batch(
-        self, step: Callable[[Any, int], tuple[Value, Count]], data: Batches, rows: np.ndarray
-    ) -> tuple[Value, Count]:
+    def _on_batch(self, step: Job, data: Batches, rows: np.ndarray) -> tuple[float, Count]:
         """A model may take full batches only, as under drop_last. It then gets a short one's rows repeated."""
         self._binding.undo_pass()
         if len(rows) == self._size:
@@ -98,12 +96,21 @@ class Evaluation:
     def _means(self, data: Batches, rows: np.ndarray) -> dict[str, float]:
         totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # a sum and its weight
         for start in range(0, len(rows), self._size):
-            part = rows[start : start + self._size]
-            means, count = self._on_batch(self._batch_means, data, part)
-            for name, (mean, share) in means.items():
-                if weight := count.weight if name == "loss" else count.terms * share:
-                    totals[name] += mean * weight, weight
+            for (means, count), times in self._terms(data, rows[start : start + self._size]):
+                for name, (mean, share) in means.items():
+                    if weight := times * (count.weight if name == "loss" else count.terms * share):
+                        totals[name] += mean * weight, weight
         return {name: total / weight for name, (total, weight) in totals.items()}
+
+    def _terms(self, data: Batches, rows: np.ndarray) -> list[tuple[Any, float]]:
+        """A short batch that the model cannot take is filled with its first row, whose part is then taken off."""
+        self._binding.undo_pass()
+        missing = self._size - len(rows)
+        with suppress(*(Exception,) if missing else ()):
+            return [(self._batch_means(data[rows], len(rows)), 1.0)]
+        filled, filling = np.append(rows, [rows[0]] * missing), np.full(self._size, rows[0])
+        parts = ((filled, 1.0), (filling, -missing / self._size))
+        return [(self._batch_means(data[part], self._size), times) for part, times in parts]
 
     def _batch_means(self, batch: Any, rows: int) -> tuple[dict[str, tuple[float, float]], Count]:
         """Each figure's mean, and its number of terms as a share of the loss's."""

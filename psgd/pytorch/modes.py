@@ -64,16 +64,16 @@ def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lam
 def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> None:
     """Lazy layers learn their shapes here, and ActNorm its weights, which a worker's job could not keep.
 
-    If no parameter changes, the pass leaves no trace.
+    So do the observers of quantisation their sizes. If nothing of the kind changes, the pass leaves no trace.
     """
     if _lazy(model):
         with _seeded(seed), in_modes(model, [(model, False)]):
             forward()
     if unused := _lazy(model):
         raise InputError(f"{unused[0]} is lazy, and the first batch did not reach it; give the layer its sizes")
-    before = _trainable(model)
+    before = _set_up_state(model)
     # A worker will meet an exception again and report it, unless only a GPU can run this.
-    with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _trainable(model) != before):
+    with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _set_up_state(model) != before):
         forward()
 
 
@@ -89,5 +89,6 @@ def _lazy(model: nn.Module) -> list[str]:
     return [name for name, t in (*model.named_parameters(), *model.named_buffers()) if nn.parameter.is_lazy(t)]
 
 
-def _trainable(model: nn.Module) -> str:
-    return digest(to_arrays([parameter for parameter in model.parameters() if parameter.requires_grad]))
+def _set_up_state(model: nn.Module) -> str:
+    shapes = [tuple(tensor.shape) for tensor in model.state_dict().values() if isinstance(tensor, torch.Tensor)]
+    return digest([shapes, to_arrays([parameter for parameter in model.parameters() if parameter.requires_grad])])

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from psgd.core.objective import ModelState
-from psgd.core.plain_state import restored
+from psgd.core.plain_state import restored_attributes, saved_attributes
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
 from psgd.options.declared import Options, is_object
@@ -75,6 +75,7 @@ class TorchOptimizer(Rule):
             {
                 "optimizer": f"{kind.__module__}.{kind.__name__}",
                 "parameters": members,
+                "scheduler": self._scheduler and type(self._scheduler).__name__,
                 "groups": self._logged,
                 "users_own": self._users_own,
             }
@@ -107,12 +108,10 @@ class TorchOptimizer(Rule):
             self._attach(gradient, update.marks)
             self.optimizer.step()
         else:
-            with self._on_the_iterate():
+            with self._on_the_iterate(), self.hooked.stepping() if self.hooked else nullcontext():
                 self._attach(gradient, update.marks)
                 self.optimizer.step()
                 self._take_assigned()
-            if self.hooked:
-                self.hooked.after_step()
         if update.factor != 1:
             for group, lr in zip(groups, own, strict=True):
                 group["lr"] = lr
@@ -146,7 +145,7 @@ class TorchOptimizer(Rule):
     def save_state(self) -> Any:
         if self.hooked:
             self.hooked.check()
-        scheduler = self._scheduler and to_arrays(self._scheduler.state_dict())
+        scheduler = self._scheduler and _saved_scheduler(self._scheduler)
         counts = {"version": self._version, "epochs_unobserved": self._epochs - self._epochs_observed}
         return optimizers.saved_state(self.optimizer) | {"scheduler": scheduler} | counts
 
@@ -159,7 +158,7 @@ class TorchOptimizer(Rule):
 
     def load_state(self, state: Any) -> None:
         if self._scheduler:
-            self._scheduler.load_state_dict(restored(self._scheduler.state_dict(), to_tensors(state["scheduler"])))
+            _load_scheduler(self._scheduler, state["scheduler"])
         with self._on_the_iterate():
             optimizers.load_state(self.optimizer, state)
         self._enter_training()
@@ -231,6 +230,28 @@ class TorchOptimizer(Rule):
         ]
         if any(changes):
             self.log.append({"version": self._version, "groups": changes})
+
+
+def _own_state(scheduler: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its `state_dict`, apart from any schedulers that it has left there whole, as a warm-up may; and those."""
+    state = scheduler.state_dict()
+    inner = {name: part for name, part in state.items() if isinstance(part, LRScheduler)}
+    return to_arrays({name: part for name, part in state.items() if name not in inner}), inner
+
+
+def _saved_scheduler(scheduler: Any) -> dict[str, Any]:
+    own, inner = _own_state(scheduler)
+    return saved_attributes(own) | {"inner": {name: _saved_scheduler(part) for name, part in inner.items()}}
+
+
+def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+    saved = saved if "held" in saved else {"held": saved, "inner": {}}  # format version 1 has the `state_dict` alone
+    state, (_, inner) = scheduler.state_dict(), _own_state(scheduler)
+    scheduler.load_state_dict(
+        state | restored_attributes(scheduler, state, saved | {"held": to_tensors(saved["held"])})
+    )
+    for name, part in saved["inner"].items():
+        _load_scheduler(inner[name], part)
 
 
 def trained_parameters(state: ModelState) -> list[nn.Parameter]:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +66,15 @@ class TorchState(ModelState):
             plain_name(name): "trained" if p.requires_grad else "frozen" for name, p in self.model.named_parameters()
         }
         return roles | {buffer.name: f"merged by {buffer.merge!r}" for buffer in self.flat.buffers}
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            f"{plain_name(name)}.{attribute}": setting
+            for name, module in self.model.named_modules()
+            if type(module).__module__.startswith("torch.nn.modules.")
+            for attribute, setting in vars(module).items()
+            if attribute != "training" and isinstance(setting, int | float | str | None) and attribute[0] != "_"
+        }
 
     def traceless(self) -> AbstractContextManager[None]:
         return attributes_kept(self.model.modules())

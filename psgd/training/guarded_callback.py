@@ -4,45 +4,59 @@ Workers have copies of the problem, and the server one of the optimizer. A chang
 and reach them in a simulation, where no replay could follow it.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from psgd.assembly.probing import computes_otherwise, take_probe
 from psgd.assembly.spec import Spec
-from psgd.core.fingerprint import differences
+from psgd.core.fingerprint import data_changes, differences
 from psgd.errors import InputError
 from psgd.problems import BUILT_IN
 
 Callback = Callable[[dict[str, Any]], Any]
+_SHARE_OF_TIME, _NEGLIGIBLE = 0.05, 0.02  # the second in seconds
 _IN_STAGES = "end the run there, make the change, and call psgd.train again"
 
 
-def guarded(callback: Callback, spec: Spec) -> Callback:
-    objective = spec.objective
-    can_reach_problem = spec.name not in BUILT_IN
+class GuardedCallback:
+    def __init__(self, callback: Callback, spec: Spec, fingerprint: Mapping[str, str]) -> None:
+        self._callback, self._spec, self._fingerprint = callback, spec, fingerprint
+        self._data_due = 0.0
 
-    def call(row: dict[str, Any]) -> Any:
-        settings = _optimizer_settings(spec)
-        if can_reach_problem:
-            probe, parts = take_probe(spec), objective.data.fingerprint() | objective.state.structure()
-            sizes = _sizes(spec, parts)
-        with objective.state.showing():
-            answer = callback(row)
+    def __call__(self, row: dict[str, Any]) -> Any:
+        spec, (data, state, *_) = self._spec, self._spec.objective
+        settings, is_watched = _optimizer_settings(spec), spec.name not in BUILT_IN  # which no callback can reach
+        if is_watched:
+            probe, roles, sizes = take_probe(spec), state.structure(), _sizes(spec)
+            attributes = data.attributes() | state.attributes()
+        with state.showing():
+            answer = self._callback(row)
         if settings != _optimizer_settings(spec):
             _refuse("the optimizer's settings", "pass lr_scheduler=, which runs on the server")
-        if can_reach_problem:
-            for name in differences(parts, objective.data.fingerprint() | objective.state.structure()):
-                _refuse(f"whether {name} is frozen" if name in sizes else name)
-            for name, size in _sizes(spec, parts).items():
+        if is_watched:
+            for name in differences(attributes, data.attributes() | state.attributes()):
+                _refuse(name)
+            for name in differences(roles, state.structure()):
+                _refuse(f"whether {name} is frozen")
+            for name, size in _sizes(spec).items():
                 if not np.allclose(size, sizes[name], rtol=1e-5, atol=1e-5 * sizes[name][0], equal_nan=True):
                     _refuse(f"the parameter {name}")
+            self._check_data(is_last=row["version"] == spec.budget.total_updates())
             if difference := computes_otherwise(spec, probe):
                 _refuse(f"what a job computes ({difference})")
         return answer
 
-    return call
+    def _check_data(self, is_last: bool) -> None:
+        """A write into an array shows only in its digest, so large data is checked less often."""
+        began = time.monotonic()
+        if is_last or began >= self._data_due:
+            for name in data_changes(self._fingerprint, self._spec.objective.data.fingerprint()):
+                _refuse(name)
+            taken = time.monotonic() - began
+            self._data_due = began + taken / _SHARE_OF_TIME if taken > _NEGLIGIBLE else 0.0
 
 
 def _refuse(change: str, way: str = _IN_STAGES) -> None:
@@ -57,8 +71,9 @@ def _optimizer_settings(spec: Spec) -> Any:
     return settings_of(spec.optimizer)
 
 
-def _sizes(spec: Spec, roles: dict[str, str]) -> dict[str, tuple[float, float]]:
+def _sizes(spec: Spec) -> dict[str, tuple[float, float]]:
     """Two sums of each parameter. No digest, since a layer may round its weight anew when it changes mode."""
+    roles = spec.objective.state.structure()
     parameters = {
         name: w for name, w in spec.objective.state.weights().items() if roles.get(name) in ("trained", "frozen")
     }

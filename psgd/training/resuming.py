@@ -9,10 +9,10 @@ from psgd.assembly.builders import build_server
 from psgd.assembly.probing import advice_on_hashes, computes_otherwise
 from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED
-from psgd.core.fingerprint import differences
+from psgd.core.fingerprint import data_changes, differences
 from psgd.core.server import Server
 from psgd.errors import InputError
-from psgd.options.declared import FIELDS, LENGTHS, Options, flag_name, is_object
+from psgd.options.declared import FIELDS, LENGTHS, Options, check, flag_name, is_object
 from psgd.problems import BUILT_IN
 from psgd.runs.folder import RunFolder
 from psgd.runs.logs import json_lines, read_json_lines
@@ -22,6 +22,7 @@ from psgd.runtimes.watcher import Watcher
 
 # These describe one sitting, so they are not taken over from the last one.
 _NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout")
+_DESCRIBED = ("optimizer", "parameters", "scheduler")  # format version 1 has no scheduler
 _MAY_CHANGE = (
     *_NOT_INHERITED, *LENGTHS, "workers", "max_delay", "on_stale", "eval_every", "checkpoint_every",
     "worker_time", "transport", "device", "data", "test_data",
@@ -50,7 +51,7 @@ def with_saved_options(given: Mapping[str, Any]) -> dict[str, Any]:
         given = {**given, "lr_schedule": saved["lr_schedule"]}
     if given.get("memory_format") == "auto":
         given = {name: value for name, value in given.items() if name != "memory_format"}
-    return {name: value for name, value in saved.items() if name not in left_out} | dict(given)
+    return check({name: value for name, value in saved.items() if name not in {*left_out, *given}}) | dict(given)
 
 
 def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
@@ -63,7 +64,7 @@ def _check_same_run(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None
         for name in differences(old, new):
             was, now = old.get(name, "absent"), new.get(name, "absent")
             raise InputError(f"{where}: the model has changed; {name} was {was} and is {now}")
-    if changed := differences(saved["data"], config["data"]):
+    if changed := data_changes(saved["data"], config["data"]):
         source = config["options"]["data"]
         raise InputError(f"{where}: the data has changed ({', '.join(changed)}{f' from {source}' if source else ''})")
     _check_same_options(where, saved["options"], config["options"])
@@ -92,7 +93,7 @@ def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], sched
     """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
     was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
     was = json.loads(json.dumps(was).replace("_orig_mod.", ""))  # as format version 1 named a compiled model's
-    changes = [(key, was.get(key), now[key]) for key in ("optimizer", "parameters") if was.get(key) != now[key]]
+    changes = [(key, was.get(key), now[key]) for key in _DESCRIBED if was.get(key, now[key]) != now[key]]
     for old, new in zip(was.get("groups", ()), () if scheduled else now["groups"], strict=False):
         changes += [(key, old.get(key), new.get(key)) for key in differences(_numbers(old), _numbers(new))]
     for key, old, new in changes:
@@ -136,7 +137,8 @@ def take_up(run: Run, spec: Spec, config: Mapping[str, Any], watcher: Watcher) -
     if difference := computes_otherwise(spec, run.config.get("probe")):
         raise InputError(
             f"cannot resume {run.path}: the loss, the layers, the data or {run.folder.initial.name} has changed, "
-            f"for {difference}{advice_on_hashes()}"
+            f"or state that is not saved, such as a random buffer that is not persistent: {difference}"
+            + advice_on_hashes()
         )
     if adds_nothing(run, spec.options):
         state = _last_optimizer_state(run, spec, watcher) if spec.options.has_built_optimizer else None

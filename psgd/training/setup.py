@@ -17,7 +17,7 @@ from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.simulated import simulator_for
 from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
-from psgd.training.guarded_callback import guarded
+from psgd.training.guarded_callback import GuardedCallback
 from psgd.training.progress import Console
 from psgd.training.recorder import Recorder
 
@@ -45,9 +45,8 @@ def prepare(
     if not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
         needs_ranks()
     check_spec(spec := make_spec(problem, name, options))
-    console.callback = console.callback and guarded(console.callback, spec)
     data, state = spec.objective.data, spec.objective.state
-    config = {
+    config: dict[str, Any] = {
         "problem": spec.name,
         "options": spec.options.record(),
         "samples": data.samples,
@@ -57,6 +56,7 @@ def prepare(
         "settings": spec.objective.settings,
         "libraries": spec.libraries(),
     }
+    console.callback = console.callback and GuardedCallback(console.callback, spec, config["data"])
     if not earlier:
         return Prepared(spec, config | {"probe": take_probe(spec)}, None, None)
     before = state.copy_of_weights()

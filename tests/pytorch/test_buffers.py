@@ -115,6 +115,17 @@ def test_a_late_change_to_state_that_stays_on_a_worker_is_refused(change, messag
         simulate(problem_of(Late(change)), **IN_ORDER)
 
 
+def test_a_buffer_may_take_its_shape_from_the_first_batch():
+    class Observes(nn.Linear):
+        def forward(self, rows):
+            self.largest.resize_(rows.shape[-1]).copy_(rows.amax((0, 1)))
+            return super().forward(rows)
+
+    (model := Observes(6, 1)).register_buffer("largest", torch.zeros(1))
+    simulate(problem_of(model), workers=1, **IN_ORDER)
+    assert model.largest.equal(ROWS[-8:].amax((0, 1)))
+
+
 def test_a_list_of_like_tensors_is_parts_or_else_refused():
     assert simulate(psgd.TorchProblem(nn.Linear(6, 6), nn.MSELoss(), [ROWS + 1, ROWS]), lr=1e-3).config["samples"] == 96
     with pytest.raises(psgd.InputError, match="pass a tuple for parts"):

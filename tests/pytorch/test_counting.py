@@ -30,6 +30,7 @@ WAYS = {
     "within a loss": {
         "loss_fn": lambda s, y: functional.cross_entropy(s.mT.flatten(0, 1), y.flatten(), label_smoothing=0.1)
     },
+    "scaled": {"loss_fn": lambda scores, labels: 2 * functional.cross_entropy(scores, labels).mean() + 0.1},
     "count=": {"loss_fn": by_hand, "count": lambda batch: (batch[1] >= 0).sum()},
 }
 

@@ -46,6 +46,12 @@ def test_the_figures_are_those_of_eval_mode(kind):
     assert run.summary["grad_norm"] > 0
 
 
+def test_a_short_test_batch_is_filled_without_changing_its_mean():
+    model, test = FullBatchesOnly(4, 1), (DATA[0][:3], DATA[1][:3])
+    run = simulate(psgd.TorchProblem(model, nn.MSELoss(), DATA, test), batch_size=8, drop_last=True)
+    assert run.summary["test_loss"] == pytest.approx((model(DATA[0]) - DATA[1])[:3].square().mean().item(), rel=1e-5)
+
+
 def test_a_model_that_checkpoints_only_in_training_mode_is_not_differentiated_without():
     class Thrifty(nn.Sequential):
         def forward(self, rows):

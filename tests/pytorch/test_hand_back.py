@@ -1,5 +1,6 @@
 """What a script finds in its model and its optimizer afterwards, and what a checkpoint keeps of them."""
 
+import argparse
 import random
 
 import pytest
@@ -162,6 +163,33 @@ def test_a_plateau_needs_no_interval_and_heeds_one(interval, halvings):
     options = {"lr_scheduler": halving, "lr_scheduler_interval": interval, "eval_every": 1}
     simulate(problem_of(model), optimizer=own, epochs=2, **options, **SERIAL)
     assert own.param_groups[0]["lr"] == 0.01 / 2**halvings
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.settings, self.then = argparse.Namespace(steps=2), torch.optim.lr_scheduler.StepLR(optimizer, 3)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > self.settings.steps:
+            self.then.step()
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+
+def plateau(optimizer):
+    return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+
+
+@pytest.mark.parametrize("scheduler", [WarmUp, plateau])
+def test_a_scheduler_resumes_exactly_and_another_is_refused(scheduler):
+    options = SERIAL | {"optimizer": "adam", "lr_scheduler": scheduler, "lr_scheduler_interval": "update"}
+    straight = simulate(problem_of(small_cnn()), updates=10, **options)
+    for updates in (5, 10):
+        run = simulate(problem_of(small_cnn()), updates=updates, out="run", resume=True, **options)
+    torch.testing.assert_close(run.weights, straight.weights, rtol=0, atol=0)
+    options["lr_scheduler"] = torch.optim.lr_scheduler.ConstantLR
+    with pytest.raises(psgd.InputError, match=r"scheduler was \w+ and is ConstantLR"):
+        simulate(problem_of(small_cnn()), updates=12, out="run", resume=True, **options)
 
 
 class Wrapper(torch.optim.Optimizer):

@@ -224,7 +224,7 @@ def relabel(problem):
         (lambda problem: problem.model.__setitem__(2, torch.nn.GELU()), "the loss, the layers"),
         (lambda problem: setattr(problem.model[3], "p", 0.5), "the loss, the layers"),
         (lambda problem: setattr(problem.model[0], "momentum", 0.5), "running_mean was merged by 0.9"),
-        (relabel, "the rows of train_data"),
+        (relabel, r"train_data\.data\.tensors"),
     ],
 )
 def test_another_function_of_the_same_shapes_is_refused(change, message, updates):

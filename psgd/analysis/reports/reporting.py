@@ -79,7 +79,7 @@ def report(
             page.warnings.extend(rebuilder.left_out)
             path = _write(page, subject.path)
     except OSError as error:
-        raise InputError(f"the report cannot be written into {subject.path}: {error.strerror}") from None
+        raise InputError(f"the report cannot be written into {subject.path}: {error.strerror or error}") from None
     for line in rebuilder.left_out:
         say(line, sys.stderr)
     return path
