@@ -38,11 +38,11 @@ def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
                 _, loss = worker.compute(stream, 0, 0)
         except Exception:
             return None
-        figures = {"loss": loss, **_sketch(worker.result.parameters)}
+        metrics = {"loss": loss, **_sketch(worker.result.parameters)}
     libraries = provenance.versions(["numpy", *["torch"] * bool(objective.settings)])
     machine = [provenance.processor_model(), libraries["numpy"], objective.settings]
     machine += [libraries["torch"]] if objective.settings else []
-    return figures | {"machine": digest(machine)} if math.isfinite(loss) else None
+    return metrics | {"machine": digest(machine)} if math.isfinite(loss) else None
 
 
 def computes_otherwise(spec: Spec, expected: Probe | None) -> str | None:

@@ -30,7 +30,7 @@ def sweep(file: str, assignments: tuple[str, ...] = (), report: bool = False, **
     if report:
         tell(f"report in {psgd.report(ended)}")
     if ended.target and len(table := ended.speedups()):  # last, since a target that nothing measures is refused
-        from psgd.analysis.speedups import for_reading
+        from psgd.analysis.sweeps.speedups import for_reading
 
         tell(f"to reach {ended.target}:\n{for_reading(table).to_string(index=False)}")
     if failed := [cell for cell in ended.cells if cell.status == "failed"]:

@@ -21,7 +21,7 @@ class TorchProblem:
     `buffers` says by name how the server merges a buffer: "last", "sum", or a moving average's decay.
 
     `metrics` maps names to functions that take the loss's arguments and return a batch's mean.
-    `evaluate(model)` returns a dict of further figures, for those that are no mean over batches.
+    `evaluate(model)` returns a dict of further metrics, for those that are no mean over batches.
     `defaults` holds options, such as `batch_size` and `lr`, for runs that do not give them.
     """
 

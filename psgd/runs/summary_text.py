@@ -10,7 +10,7 @@ def summary_text(run: Run) -> str:
     fates = [f"{summary[f'gradients_{fate}']:,} {fate}" for fate in ("applied", "dropped", "lost")]
     bound = "no bound" if options["max_delay"] is None else f"bound {options['max_delay']}"
     names = list(summary)
-    figures = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
+    metrics = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
     status = f"{run.status}, but {summary['reason']}" if summary.get("worsened") else run.status
     lines = [
         f"{status}: {_counted(summary['updates'], 'update')}, {_counted(summary['epochs'], 'epoch')}, in "
@@ -18,7 +18,7 @@ def summary_text(run: Run) -> str:
         f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
         + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),
         f"delay: mean {summary['mean_delay']:.2f}, max {summary['max_delay_seen']} ({bound})",
-        ", ".join(figures),
+        ", ".join(metrics),
         f"saved in {run.path}",
     ]
     return "\n  ".join(filter(None, lines))
@@ -28,5 +28,5 @@ def _counted(count: float, noun: str) -> str:
     return f"{count:,.{0 if count % 1 == 0 else 2}f} {noun}{'s' * (count != 1)}"
 
 
-def _short(figure: float | None) -> str:
-    return "not finite" if figure is None else f"{figure:.4g}"
+def _short(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}"

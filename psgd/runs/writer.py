@@ -92,7 +92,7 @@ class RunWriter:
     def summarise(self, status: str, reason: str, progress: dict[str, Any], waited: list[float]) -> dict[str, Any]:
         tally, seconds = self.ledger.tally, progress["train_seconds"]
         applied = tally.outcomes.get(APPLIED, 0)
-        figures = {name: self.metrics.last[name] for name in self.metrics.columns[4:] if name in self.metrics.last}
+        metrics = {name: self.metrics.last[name] for name in self.metrics.columns[4:] if name in self.metrics.last}
         counts = [tally.applied_by_worker.get(worker, 0) for worker in range(len(waited))]
         summary = {
             "status": status,
@@ -116,7 +116,7 @@ class RunWriter:
                 for worker, (count, waiting) in enumerate(zip(counts, waited, strict=True))
             ],
         }
-        files.write_json(self.folder.summary, summary | {k: v for k, v in figures.items() if k not in summary})
+        files.write_json(self.folder.summary, summary | {k: v for k, v in metrics.items() if k not in summary})
         return files.read_json(self.folder.summary)
 
     def close(self) -> None:

@@ -27,11 +27,11 @@ class Console(Watcher):
     def progress(self, progress: Progress) -> None:
         if self._quiet or sys.stderr is None or math.isnan(progress.loss):
             return
-        figures = f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})"
+        postfix = f"loss {progress.loss:.4g}, delay {progress.mean_delay:.1f} (max {progress.max_delay})"
         try:
             if self._bar is None:
-                self._bar = self._new_bar(progress, figures)
-            self._bar.set_postfix_str(figures, refresh=False)
+                self._bar = self._new_bar(progress, postfix)
+            self._bar.set_postfix_str(postfix, refresh=False)
             self._bar.update(progress.updates - self._bar.n)
         except OSError:  # nobody is reading any more
             self._quiet = True
@@ -48,7 +48,7 @@ class Console(Watcher):
                 self._bar.close()
             self._bar = None
 
-    def _new_bar(self, progress: Progress, figures: str) -> Any:
+    def _new_bar(self, progress: Progress, postfix: str) -> Any:
         from tqdm import tqdm
 
         class Bar(tqdm):
@@ -58,7 +58,7 @@ class Console(Watcher):
         interval = 0.1 if self._is_watched() else _SECONDS_BETWEEN_LOG_LINES
         return Bar(
             total=progress.total, initial=progress.updates, unit=" updates", mininterval=interval, miniters=1,
-            ncols=None if sys.stderr.isatty() and not self._under_launcher else 120, postfix=figures,
+            ncols=None if sys.stderr.isatty() and not self._under_launcher else 120, postfix=postfix,
         )  # fmt: skip
 
     def _is_watched(self) -> bool:

@@ -11,7 +11,7 @@ import pytest
 import psgd
 from psgd.analysis.reports.delay_map import delay_map_pictures
 from psgd.analysis.reports.figure import styled
-from psgd.analysis.settings import settings_of
+from psgd.analysis.sweeps.settings import settings_of
 from psgd.analysis.theory.guides import Rebuilder
 from tests.support import ROOT, run_command
 

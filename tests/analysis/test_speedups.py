@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import psgd
-from psgd.analysis.speedups import common_target, speedup_table
-from psgd.analysis.targets import Target
+from psgd.analysis.sweeps.speedups import common_target, speedup_table
+from psgd.analysis.sweeps.targets import Target
 from psgd.options.declared import Options
 
 HALF = Target("loss", 0.5)

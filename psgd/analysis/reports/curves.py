@@ -20,9 +20,9 @@ from psgd.analysis.reports.figure import (
     shown,
     thinned,
 )
-from psgd.analysis.settings import Setting, Trial
 from psgd.analysis.sweeps.cell_results import metrics_of
 from psgd.analysis.sweeps.cells import label
+from psgd.analysis.sweeps.settings import Setting, Trial
 from psgd.core.coordinator import DIVERGED
 
 

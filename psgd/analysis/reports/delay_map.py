@@ -11,8 +11,8 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
-from psgd.analysis.settings import Setting, Trial, grouped
 from psgd.analysis.sweeps.cell_results import mean_imposed_delay
+from psgd.analysis.sweeps.settings import Setting, Trial, grouped
 from psgd.analysis.theory.guides import Rebuilder, exact_curvature
 from psgd.options.declared import Options
 from psgd.options.resolution import imposed_delay

@@ -15,13 +15,13 @@ from psgd.analysis.reports.figure import Picture, kind_of, styled
 from psgd.analysis.reports.run_figures import run_pictures
 from psgd.analysis.reports.shuffling_figure import shuffling_pictures
 from psgd.analysis.reports.speedup_figure import speedup_pictures
-from psgd.analysis.settings import settings_of
-from psgd.analysis.speedups import Unmeasured, common_target, for_reading, speedup_table
 from psgd.analysis.sweeps.cell_results import SETTLED, WORSENED, outcome_of
 from psgd.analysis.sweeps.cells import varied_keys
 from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.results import Sweep, load_sweep
-from psgd.analysis.targets import Target, read_target
+from psgd.analysis.sweeps.settings import settings_of
+from psgd.analysis.sweeps.speedups import Unmeasured, common_target, for_reading, speedup_table
+from psgd.analysis.sweeps.targets import Target, read_target
 from psgd.analysis.theory.guides import Rebuilder
 from psgd.console import say
 from psgd.core.coordinator import FINISHED

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 
 from psgd.analysis.reports.curves import Curve, band, caption_of, curves_of, in_pages
 from psgd.analysis.reports.figure import COLOURS, FAR, MOST_PANELS, Picture, logarithmic, panels, shown
-from psgd.analysis.settings import Setting, grouped
 from psgd.analysis.sweeps.cell_results import metrics_of
+from psgd.analysis.sweeps.settings import Setting, grouped
 from psgd.analysis.theory.measured import fit_rate
 from psgd.core.coordinator import DIVERGED
 

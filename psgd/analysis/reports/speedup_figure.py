@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from psgd.analysis.reports.figure import COLOURS, GUIDE, Picture, legend_beside, panels, shown
-from psgd.analysis.speedups import SERIAL
-from psgd.analysis.targets import Target
+from psgd.analysis.sweeps.speedups import SERIAL
+from psgd.analysis.sweeps.targets import Target
 
 
 def speedup_pictures(table: pd.DataFrame, target: Target) -> Iterator[Picture]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from psgd.analysis.targets import Target, read_target
+from psgd.analysis.sweeps.targets import Target, read_target
 from psgd.errors import InputError, unknown
 from psgd.options import declared as config
 from psgd.problems import BUILT_IN

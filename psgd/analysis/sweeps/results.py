@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from psgd.analysis.sweeps.cell_results import CellResult, columns_of
 from psgd.analysis.sweeps.folder import SweepFolder
-from psgd.analysis.targets import Target, read_target
+from psgd.analysis.sweeps.targets import Target, read_target
 from psgd.errors import InputError
 from psgd.runs.run import Run
 
@@ -55,7 +55,7 @@ class Sweep:
 
     def speedups(self, **target: float) -> "pd.DataFrame":
         """The cost of a target, such as `loss=0.1` or else the sweep's own, for each setting and tuning."""
-        from psgd.analysis.speedups import speedup_table
+        from psgd.analysis.sweeps.speedups import speedup_table
 
         chosen = read_target(target) if target else self.target
         if chosen is None:

@@ -15,7 +15,7 @@ from psgd.analysis.sweeps.folder import SweepFolder, write_table
 from psgd.analysis.sweeps.pool import run_in_parallel
 from psgd.analysis.sweeps.results import Sweep
 from psgd.analysis.sweeps.sources import imported_afresh
-from psgd.analysis.targets import Target
+from psgd.analysis.sweeps.targets import Target
 from psgd.console import is_watched
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError

@@ -15,9 +15,9 @@ def of_method(options: Options, method: str) -> Iterator[str]:
     if analysed_as(options) == method:
         if not options.plain_sgd:
             yield "the server's step is not plain SGD"
-    elif options.algorithm in ("async-smg", "local-smg"):
+    elif options.shuffling_momentum and not options.row.is_serial:
         yield f"no theorem covers {options.algorithm}"
-    elif method == ONE_COORDINATE and options.algorithm in ("incon", "hogwild"):
+    elif method == ONE_COORDINATE and options.row.read != "copy":
         yield f"an update writes {'a block' if options.write == 'block' else 'the whole vector'}; it needs {method}"
     else:
         yield f"it is about {method}"

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from psgd.options.declared import Options
 from psgd.theorems.constants import MEANINGS
 
 _LIMITS = {
@@ -17,7 +18,7 @@ _BEHIND_THE_LIMITS = ("smoothness", "coordinate_smoothness", "sample_smoothness"
 
 
 def theory_text(findings: Mapping[str, Any]) -> str:
-    wanted = "smg" if "smg" in findings["setting"]["algorithm"] else ""
+    wanted = "smg" if _is_smg(findings["setting"]) else ""
     limits = [(_short(lr), _LIMITS[name]) for name, lr in findings["largest_lr"].items() if lr and wanted in name]
     estimated = any(findings["constants"][name]["estimated"] for name in _BEHIND_THE_LIMITS)
     sections = {
@@ -35,7 +36,7 @@ def theory_text(findings: Mapping[str, Any]) -> str:
 
 def _setting(setting: Mapping[str, Any]) -> Iterator[str]:
     groups = (
-        ("algorithm", "sampling", "batch_size", "beta" if "smg" in setting["algorithm"] else "aggregate"),
+        ("algorithm", "sampling", "batch_size", "beta" if _is_smg(setting) else "aggregate"),
         ("samples", "dimension", "updates", "max_delay"),
         ("lr", "lr_schedule"),
     )
@@ -99,3 +100,7 @@ def _short(value: Any, absent: str = "") -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
     return absent if value is None else value
+
+
+def _is_smg(setting: Mapping[str, Any]) -> bool:
+    return Options(algorithm=setting["algorithm"]).shuffling_momentum

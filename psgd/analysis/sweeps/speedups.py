@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from psgd.analysis.settings import SETBACKS, Setting, Trial, settings_of
 from psgd.analysis.sweeps.cell_results import CellResult, metrics_of, timed_workers
-from psgd.analysis.targets import METRICS, Cost, Target
+from psgd.analysis.sweeps.settings import SETBACKS, Setting, Trial, settings_of
+from psgd.analysis.sweeps.targets import METRICS, Cost, Target
 from psgd.errors import InputError
 from psgd.options.declared import PROBLEM_OPTIONS
 
