@@ -13,10 +13,13 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
+from psgd.core.objective import Objective
+from psgd.core.overlap import Overlap
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import evaluation_rows
 from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
+from psgd.core.shard_memory import ShardMemory
 from psgd.core.worker import Worker
 from psgd.errors import InputError, unknown
 from psgd.options.declared import Options
@@ -66,6 +69,9 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
         jobs_per_epoch=spec.budget.jobs_per_epoch,
         max_norm=options.clip_grad_norm if options.row.job == "gradient" else None,
         codec=spec.codec,
+        shard_memory=ShardMemory(list(map(len, spec.sampler.shards)))
+        if options.row.is_automatic and spec.own_rows
+        else None,
     )
 
 
@@ -82,9 +88,30 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     """The one that corrects and scales each gradient, and the one that makes the updates. They may be the same."""
     rule = _given_rule(spec.options)
     stepper = _STEPPERS[spec.options.row.rule](spec)
-    if stepper and overrides(rule, "step"):
+    if isinstance(rule, Overlap):
+        rule.shapes = [segment.shape for segment in spec.layout.parameters]
+        if not can_steer(spec.options, spec.objective, spec.optimizer):
+            raise InputError(
+                "--rule overlap steers torch's own SGD, Adam, AdamW, RMSprop and Adagrad, without hooks or maximize, "
+                "under con or incon with whole writes; leave --rule out, and --algorithm auto chooses one that fits"
+            )
+        if stepper:
+            stepper.steered_by = rule  # type: ignore[attr-defined]
+    elif stepper and overrides(rule, "step"):
         raise InputError(f"{type(rule).__name__} has a step of its own, so it takes no optimizer, SMG or --write")
     return (stepper, stepper) if isinstance(stepper, writes.GrantedWrites) else (rule, stepper or rule)
+
+
+def can_steer(options: Options, objective: Objective, optimizer: Any) -> bool:
+    """Whether the overlap rule knows the run's step. `optimizer` is the user's own, or None."""
+    if options.row.rule != "optimizer" or options.write != "all":
+        return False
+    if optimizer is None:
+        return True
+    from psgd.pytorch import steering
+    from psgd.pytorch.optimizer_rule import slots_of
+
+    return steering.can_steer(optimizer, slots_of(objective.state))
 
 
 def _scheduler(spec: Spec) -> Scheduler:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from psgd.assembly.builders import build_rules
+from psgd.assembly.builders import build_rules, can_steer
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import data_changes, differences
 from psgd.core.objective import Objective
@@ -18,6 +18,14 @@ from psgd.problems.loading import absolute, is_torch_problem, load_problem
 from psgd.runs.run import Run
 
 
+def options_for(problem: Any, given: Mapping[str, Any]) -> Options:
+    """`given` has been through `check`."""
+    defaults = getattr(problem, "defaults", None)
+    if is_torch_problem(problem):
+        defaults = {"algorithm": "auto"} | problem.defaults
+    return resolve(given, defaults, getattr(problem, "lr_delay", None))
+
+
 def make_spec(problem: Any, name: str | None, options: Options, settings: Mapping[str, Any] | None = None) -> Spec:
     """Options from another spec or from a run's record come out as they went in. `settings` are torch's."""
     if isinstance(options.rule, str):
@@ -27,6 +35,11 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
         from psgd.assembly import theorem_steps  # it loads SciPy
 
         theorem_steps.check_fit(options)
+    if options.row.is_automatic and options.rule is None:
+        # Without steering, the careful choice makes a synchronous round's progress from as many gradients.
+        options = dataclasses.replace(
+            options, rule="overlap" if can_steer(options, objective, optimizer) else "staleness-aware"
+        )
     data = objective.data
     if data.samples < 1:
         raise InputError("the problem has no samples")
@@ -58,7 +71,7 @@ def checked_spec(problem: Any, given: Mapping[str, Any]) -> Spec:
     """Of a run that is only thought about. `problem` may be a name, and `given` is as `psgd.train` takes it."""
     refuse_conflicts(given := check(given))
     loaded = load_problem(problem, given)
-    options = resolve(given, getattr(loaded, "defaults", None))
+    options = options_for(loaded, given)
     check_spec(spec := make_spec(loaded, problem if isinstance(problem, str) else None, options))
     build_rules(spec)
     return spec

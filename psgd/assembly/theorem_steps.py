@@ -22,7 +22,7 @@ def analysed_as(options: Options) -> str | None:
     row = options.row
     if row.read == "blocks":
         return ONE_COORDINATE if options.write == "coordinate" else None
-    return CONSISTENT if row.rule == "optimizer" else SHUFFLING if row.is_serial else None
+    return CONSISTENT if row.rule == "optimizer" and not row.is_automatic else SHUFFLING if row.is_serial else None
 
 
 def constants_of(spec: Spec) -> Constants:

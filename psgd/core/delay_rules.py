@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from psgd.core.overlap import Overlap
 from psgd.core.rule import Arrival, Rule
 
 
@@ -41,6 +42,7 @@ class DelayCompensated(Rule):
 
 
 RULES: dict[str, type[Rule]] = {
+    "overlap": Overlap,
     "staleness-aware": StalenessAware,
     "delay-adaptive": DelayAdaptive,
     "dc-asgd": DelayCompensated,

@@ -11,7 +11,7 @@ class Job:
 
     __slots__ = (
         "arrival", "arrived", "block_versions", "loss", "number", "read_version",
-        "samples", "snapshots", "started", "ticket", "turn", "worker",
+        "samples", "share", "snapshots", "started", "ticket", "turn", "worker",
     )  # fmt: skip
 
     # The scheduler's own: the job's place in the queue of updates, and in the order of arrivals.
@@ -27,7 +27,7 @@ class Job:
         self.read_version = read_version
         self.block_versions: list[int] | None = None  # of an inconsistent read
         self.started = 0.0
-        self.arrived = self.loss = _UNKNOWN
+        self.arrived = self.loss = self.share = _UNKNOWN  # the last is the part of its step that a rule let it make
         self.samples = 0  # until it is computed
 
 

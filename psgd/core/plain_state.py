@@ -79,3 +79,14 @@ def restored(own: Any, saved: Any) -> Any:
     elif type(own) in (list, tuple) and type(saved) in (list, tuple) and len(own) == len(saved):
         return type(saved)(map(restored, own, saved))
     return saved
+
+
+def grown(fresh: Any, saved: Any) -> Any:
+    """`saved`, with the further rows, items and keys that a state for more workers begins with."""
+    if isinstance(fresh, dict) and isinstance(saved, dict):
+        return fresh | {key: grown(fresh.get(key), item) for key, item in saved.items()}
+    if isinstance(fresh, list) and isinstance(saved, list):
+        return saved + fresh[len(saved) :]
+    if isinstance(fresh, np.ndarray) and isinstance(saved, np.ndarray) and fresh.ndim == saved.ndim > 0:
+        return np.concatenate([saved, fresh[len(saved) :]]) if fresh.shape[1:] == saved.shape[1:] else saved
+    return saved

@@ -21,6 +21,7 @@ class Problem(Protocol):
     A problem may also have:
 
     - `defaults`, a dict of options such as `batch_size`, `lr` and `epochs`;
+    - `lr_delay`, the largest mean delay that this `lr` has room for; it shrinks in proportion for a larger one;
     - `evaluate(x)`, which returns more metrics for each evaluation, such as `test_accuracy`;
     - `evaluation_batch`, the rows that an evaluation may take at once, if that is more than a job does;
     - `labels`, one for each row, which partitions by label need;

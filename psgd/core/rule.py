@@ -1,5 +1,6 @@
 """The protocol of update rules. The base class is plain SGD."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Arrival:
     samples: int
     x: np.ndarray  # the current parameters
     read: np.ndarray | None  # those that the gradient was taken at, if the rule `needs_read`
+    aggregate: int = 1  # gradients in a full update
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class Update:
     samples: int
     worker: int  # whose result completed the update
     marks: np.ndarray  # which parameters have a gradient, in the problem's own encoding
+    share: float = 1.0  # for a step to set: the part of its whole length that it made
 
 
 class Rule:
@@ -47,7 +50,11 @@ class Rule:
     state: dict[str, np.ndarray]
 
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        """The named arrays that become `self.state` before the first update."""
+        """The named arrays that become `self.state` before the first update.
+
+        An override that has an argument `workers` gets their number. If a resume brings more, the saved state
+        fills the first rows of each array or list that has grown.
+        """
         return {}
 
     def correct(self, gradient: np.ndarray, arrival: Arrival) -> None:
@@ -96,3 +103,8 @@ def undeclared_state(rule: Rule) -> dict[str, Any]:
     if type(rule).__module__.startswith("psgd.") or overrides(rule, "save_state"):
         return {}
     return {name: value for name, value in vars(rule).items() if name != "state"}
+
+
+def first_state(rule: Rule, x: np.ndarray, workers: int) -> Any:
+    initial: Any = rule.initial_state
+    return initial(x, workers=workers) if "workers" in inspect.signature(initial).parameters else initial(x)

@@ -21,8 +21,9 @@ from psgd.core.codecs import EXACT, Codec
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.metrics import checked_metrics
-from psgd.core.plain_state import check_fit, restored_attributes, saved_attributes
-from psgd.core.rule import Arrival, Rule, Update, overrides, undeclared_state
+from psgd.core.plain_state import check_fit, grown, restored_attributes, saved_attributes
+from psgd.core.rule import Arrival, Rule, Update, first_state, overrides, undeclared_state
+from psgd.core.shard_memory import ShardMemory
 from psgd.core.step_sizes import Schedule
 
 
@@ -42,6 +43,7 @@ class Server:
         jobs_per_epoch: int,
         max_norm: float | None = None,
         codec: Codec = EXACT,
+        shard_memory: ShardMemory | None = None,
     ) -> None:
         self.x, self.rule, self.stepper = x, rule, stepper
         self.version = 0
@@ -49,9 +51,12 @@ class Server:
         self.jobs_per_epoch = jobs_per_epoch
         self._lr, self._schedule, self._workers, self._max_norm = lr, schedule, workers, max_norm
         self._rules = [rule] if stepper is rule else [rule, stepper]
+        self._rules += [shard_memory] if shard_memory else []
         for each in self._rules:
-            each.state = each.initial_state(x.values)
-        self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale")
+            each.state = first_state(each, x.values, workers)
+        self._shard_memory, self._aggregate = shard_memory, aggregate
+        self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale") or bool(shard_memory)
+        self._scaled: list[tuple[Job, float]] = []  # the open update's jobs that the rule has seen, with its scales
         self._codec = codec
         self._sum = Vector(x.layout) if aggregate > 1 else None
         self._mean = x  # of the open update; a lone result is used where it lies
@@ -83,10 +88,13 @@ class Server:
                 self._codec.round(read.values)
             arrival = Arrival(
                 job.number, job.worker, self._workers, self.version, self.version - job.read_version,
-                job.samples, self.x.values, read.values if self.rule.needs_read else None,
+                job.samples, self.x.values, read.values if self.rule.needs_read else None, self._aggregate,
             )  # fmt: skip
+            if self._shard_memory:
+                self._shard_memory.correct(result.values, arrival)
             self.rule.correct(result.values, arrival)
-            weight *= self.rule.scale(arrival)
+            self._scaled.append((job, scale := self.rule.scale(arrival)))
+            weight *= scale
         self._mean = result if self._sum is None else self._accumulate(self._sum, result, weight)
         self.open_results += 1
         self._weight += weight
@@ -105,6 +113,10 @@ class Server:
         update.lr, update.factor = self._lr * scheduled * scale, scheduled * scale
         update.version, update.marks = self.version, mean.marks
         self.stepper.step(self.x.values, mean.values, update)
+        if self._scaled:
+            for job, scale in self._scaled:
+                job.share = scale * update.share
+            self._scaled, update.share = [], 1.0
         if mean.has_state:
             self.x.absorb_state(mean)
         self.version += 1
@@ -118,6 +130,9 @@ class Server:
     def discard_open_update(self) -> None:
         if self.open_results and self._rule_before is not None:
             self.rule.load_state(self._rule_before)
+        if self.open_results and self._shard_memory:
+            self._shard_memory.forget_open_update()
+        self._scaled = []
         self._weight = self._count = self.open_results = self._update.samples = 0
 
     def evaluated_iterate(self) -> Vector:
@@ -142,7 +157,7 @@ class Server:
         """Valid between updates."""
         rules = [rule.save_state() for rule in self._rules]
         attributes = saved_attributes(undeclared_state(self.rule))
-        counts = {"version": self.version, "applied": self.applied}
+        counts = {"version": self.version, "applied": self.applied, "workers": self._workers}
         return {"x": self.x.raw, **counts, "rules": rules, "rule_attributes": attributes}
 
     def check_state(self) -> None:
@@ -154,9 +169,14 @@ class Server:
         end = self.x.layout.state_region.stop
         self.x.raw[:end] = state["x"][:end]
         self.version, self.applied = state["version"], state["applied"]
-        for rule, saved in zip(self._rules, state["rules"], strict=True):
+        (own, *others), attributes = state["rules"], state.get("rule_attributes", {})
+        if self._workers > state.get("workers", self._workers):
+            own, attributes = (
+                grown(self.rule.save_state(), own),
+                grown(saved_attributes(undeclared_state(self.rule)), attributes),
+            )
+        for rule, saved in zip(self._rules, (own, *others), strict=True):
             rule.load_state(saved)
-        attributes = state.get("rule_attributes", {})
         vars(self.rule).update(restored_attributes(self.rule, undeclared_state(self.rule), attributes))
 
     def _accumulate(self, total: Vector, result: Vector, weight: float) -> Vector:

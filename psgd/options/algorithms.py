@@ -13,10 +13,12 @@ class Algorithm(NamedTuple):
     # All jobs under way are applied before the next round of one job for each worker, or before the next epoch.
     fence: Literal["none", "round", "epoch"]
     is_serial: bool = False  # one worker, in the caller's process
+    is_automatic: bool = False  # psgd chooses its rule for delays, and under a partition weighs the shards by size
 
 
 ALGORITHMS = {
     "con": Algorithm("copy", "gradient", "optimizer", "none"),
+    "auto": Algorithm("copy", "gradient", "optimizer", "none", is_automatic=True),
     "incon": Algorithm("blocks", "gradient", "optimizer", "none"),
     "hogwild": Algorithm("shared", "gradient", "grant", "none"),
     "sync": Algorithm("copy", "gradient", "optimizer", "round"),

@@ -39,7 +39,11 @@ def _optimizer(value: Any) -> Any:
 class Options:
     """Build these with `resolution.resolve`, which checks them and fills in what depends on other options."""
 
-    algorithm: str = _choice("method", tuple(ALGORITHMS), "how workers read and the server updates")
+    algorithm: str = _choice(
+        "method",
+        tuple(ALGORITHMS),
+        "how workers read and the server updates; torch problems and digits default to auto",
+    )
     workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
     batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
     aggregate: int = _option("method", 1, read.whole(1), "M", "gradients per update")
@@ -67,7 +71,7 @@ class Options:
     write: str = _choice("delay", ("all", "block", "coordinate"), "what an update changes, under incon")
     rule: Any = _option(
         "delay", None, lambda rule: rule, "NAME|FILE.py:NAME",
-        "staleness-aware, delay-adaptive, dc-asgd, or your own psgd.Rule",
+        "overlap, staleness-aware, delay-adaptive, dc-asgd, or your own psgd.Rule",
     )  # fmt: skip
     rule_arg: dict[str, Any] | None = _option(
         "delay", None, read.keywords, "KEY=VALUE", "an argument of the rule; may be repeated"

@@ -12,13 +12,21 @@ from psgd.options.declared import FIELDS, LENGTHS, Options, check
 _LIKE_SGD = ("sgd", "nesterov")  # the others need far smaller steps
 
 
-def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None) -> Options:
-    """What the user gave, over the problem's own defaults, over ours. `given` has been through `check`."""
+def resolve(
+    given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None = None, lr_delay: int | None = None
+) -> Options:
+    """What the user gave, over the problem's own defaults, over ours. `given` has been through `check`.
+
+    `lr_delay` is the largest mean delay that the problem's own step size has room for.
+    """
     defaults = read.checked("a problem's defaults", read.instance(Mapping, "a dict of options"), problem_defaults or {})
     values = _fitting(check(defaults), given) | dict(given)
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
     options = Options(**values)
+    is_a_study = options.delay or options.from_theorem or options.rule
+    if options.row.is_automatic and is_a_study and "algorithm" not in given:
+        options = dataclasses.replace(options, algorithm="con")
     if options.from_theorem or not isinstance(options.optimizer, str):
         options = dataclasses.replace(options, lr=options.theorem_step.get("lr"))
     options = _for_smg(options, given)
@@ -26,7 +34,11 @@ def resolve(given: Mapping[str, Any], problem_defaults: Mapping[str, Any] | None
     if options.synchronous:
         return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
     if "max_delay" not in values:
-        return dataclasses.replace(options, max_delay=_default_bound(options))
+        options = dataclasses.replace(options, max_delay=_default_bound(options))
+    delay = min((options.workers - 1) / options.aggregate, math.inf if options.max_delay is None else options.max_delay)
+    is_softened = options.row.is_automatic or is_a_study or options.optimizer != "sgd"
+    if lr_delay and delay > lr_delay and options.lr and "lr" not in given and not is_softened:
+        options = dataclasses.replace(options, lr=options.lr * lr_delay / delay)
     return options
 
 

@@ -15,7 +15,7 @@ from psgd.problems.dense_net import DenseNet
 class Digits:
     """A 64-64-10 tanh network under cross-entropy. Every fifth image is kept for the test."""
 
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "lr": 0.2, "epochs": 40}
+    defaults: ClassVar[dict[str, Any]] = {"algorithm": "auto", "batch_size": 32, "lr": 0.2, "epochs": 40}
     uses_global_generators, evaluation_batch = False, 4096
 
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:

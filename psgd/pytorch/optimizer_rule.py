@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from psgd.core.objective import ModelState
+from psgd.core.overlap import Overlap
 from psgd.core.plain_state import restored_attributes, saved_attributes
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
@@ -19,6 +20,7 @@ from psgd.pytorch import optimizers
 from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.state import TorchState
+from psgd.pytorch.steering import Steering
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
 
@@ -40,6 +42,7 @@ class TorchOptimizer(Rule):
         hooked: Hooked | None = None,
     ) -> None:
         self.hooked = hooked
+        self.steered_by: Overlap | None = None  # set before `initial_state`
         self._slots, self._build, self._users_own = slots, build, users_own
         self._make_scheduler, self._interval = make_scheduler, interval
         self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
@@ -55,6 +58,7 @@ class TorchOptimizer(Rule):
             assert self._build
             self.optimizer = self._build(self._parameters)
             optimizers.fit_state(self.optimizer)
+        self._steering = self.steered_by and Steering(self.steered_by, self.optimizer, self._parameters, self._slots, x)
         self._in_place = optimizers.is_torchs_own(type(self.optimizer)) and not self.hooked
         # A schedule-free optimizer takes its gradients at one point, and is evaluated at another.
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
@@ -106,7 +110,7 @@ class TorchOptimizer(Rule):
                 group["lr"] = group["lr"] * update.factor
         if self._in_place:
             self._attach(gradient, update.marks)
-            self.optimizer.step()
+            self._steering.step(gradient, update) if self._steering else self.optimizer.step()
         else:
             with self._on_the_iterate(), self.hooked.stepping() if self.hooked else nullcontext():
                 self._attach(gradient, update.marks)
@@ -259,10 +263,14 @@ def trained_parameters(state: ModelState) -> list[nn.Parameter]:
     return state.flat.parameters if isinstance(state, TorchState) else [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
+def slots_of(state: ModelState) -> list[Slot]:
+    size = state.layout.dimension
+    return state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
+
+
 def stepper_for(options: Options, state: ModelState, optimizer: Any) -> TorchOptimizer:
     """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""
-    size, scheduler = state.layout.dimension, (options.lr_scheduler, options.lr_scheduler_interval)
-    slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
+    slots, scheduler = slots_of(state), (options.lr_scheduler, options.lr_scheduler_interval)
     if optimizer is None:
         return TorchOptimizer(
             slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler

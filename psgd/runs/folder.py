@@ -11,7 +11,7 @@ from typing import Any
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, FORMAT_VERSION, Options
 from psgd.runs.files import read_json
-from psgd.runs.ledger import BLOCKS, FORMATS
+from psgd.runs.ledger import BLOCKS, FORMATS, SHARE
 
 
 class RunFolder:
@@ -92,7 +92,7 @@ class RunFolder:
         header = self.ledger.read_text(errors="replace").removesuffix("\n")
         names = {path.name.removesuffix(".partial") for path in self.path.iterdir()}
         later = {path.name for path in (self.summary, self.metrics, self.config)} if header else set()
-        is_ours = ",".join([*FORMATS, BLOCKS]).startswith(header)
+        is_ours = ",".join(FORMATS).startswith(header.removesuffix(f",{BLOCKS}").removesuffix(f",{SHARE}"))
         return is_ours and names <= {self.ledger.name, self.initial.name, *later}
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import io
+import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,9 @@ FORMATS = {
     "job": "%d", "worker": "%d", "read_version": "%d", "version": "%d", "delay": "%d", "outcome": "%s",
     "seconds": "%.6f", "started": "%.6f", "arrived": "%.6f", "samples": "%d", "loss": "%.7g",
 }  # fmt: skip
-BLOCKS = "block_versions"
-_TYPES = {name: {"%d": "int64", "%s": "str"}.get(form, "float64") for name, form in FORMATS.items()} | {BLOCKS: "str"}
+SHARE, BLOCKS = "share", "block_versions"
+_OPTIONAL = {SHARE: "%.4g", BLOCKS: "%s"}
+_TYPES = {name: {"%d": "int64", "%s": "str"}.get(form, "float64") for name, form in (FORMATS | _OPTIONAL).items()}
 _ROWS_AT_ONCE = 512
 
 
@@ -36,22 +38,24 @@ class Tally:
     applied_by_worker: dict[int, int] = dataclasses.field(default_factory=dict)
     total_delay: int = 0
     max_delay: int = 0
+    total_share: float = 0.0
 
 
 class Ledger:
     """Rows gather in one flat list and are formatted in bulk, which keeps a row's cost near a microsecond."""
 
-    def __init__(self, path: Path, with_blocks: bool, tally: Tally | None = None) -> None:
+    def __init__(self, path: Path, optional: Sequence[str], tally: Tally | None = None) -> None:
+        """`optional` has the further columns, in their order."""
         self.tally = tally or Tally()
         self.recent = (float("nan"), 0.0)  # the mean loss and delay of the last rows written
         self._log = Log(path, self.tally.length)
-        self._with_blocks = with_blocks
-        self._width = len(FORMATS) + with_blocks
+        self._columns, self.has_shares, self._has_blocks = [*FORMATS, *optional], SHARE in optional, BLOCKS in optional
+        self._width = len(self._columns)
         self._cells: list[Any] = []
         self._outcomes, self._by_worker = Counter(self.tally.outcomes), Counter(self.tally.applied_by_worker)
         self.tally.outcomes, self.tally.applied_by_worker = self._outcomes, self._by_worker
         if not self.tally.length:
-            self._log.write((",".join([*FORMATS, *[BLOCKS] * with_blocks]) + "\n").encode())
+            self._log.write((",".join(self._columns) + "\n").encode())
             self.tally.length = self._log.length
 
     def append(self, job: Job, version: int, outcome: str, now: float) -> None:
@@ -60,7 +64,9 @@ class Ledger:
             job.number, job.worker, job.read_version, version, version - job.read_version, outcome,
             now, job.started, job.arrived, job.samples, job.loss,
         )  # fmt: skip
-        if self._with_blocks:
+        if self.has_shares:
+            cells.append(job.share)
+        if self._has_blocks:
             cells.append(" ".join(map(str, job.block_versions or ())))
         if len(cells) >= _ROWS_AT_ONCE * self._width:
             self.flush()
@@ -69,13 +75,15 @@ class Ledger:
         cells, self._cells, width, tally = self._cells, [], self._width, self.tally
         if not cells:
             return
-        data = _format(cells, self._with_blocks)
+        data = _format(cells, self._columns)
         self._log.write(data)
         tally.length, tally.checksum = self._log.length, zlib.crc32(data, tally.checksum)
         workers, delays, outcomes, losses = (cells[column::width] for column in (1, 4, 5, 10))
         if outcomes.count(APPLIED) < len(outcomes):
             applied = [outcome == APPLIED for outcome in outcomes]
             workers, delays, losses = (list(compress(column, applied)) for column in (workers, delays, losses))
+        if self.has_shares:
+            tally.total_share += sum(filter(math.isfinite, cells[len(FORMATS) :: width]))
         self._outcomes.update(outcomes)
         self._by_worker.update(workers)
         if delays:
@@ -91,9 +99,9 @@ class Ledger:
         self._log.close()
 
 
-def _format(cells: list[Any], with_blocks: bool) -> bytes:
-    row = ",".join([*FORMATS.values(), *["%s"] * with_blocks]) + "\n"
-    return (row * (len(cells) // (len(FORMATS) + with_blocks)) % tuple(cells)).replace("nan", "").encode()
+def _format(cells: list[Any], columns: Sequence[str]) -> bytes:
+    row = ",".join(map((FORMATS | _OPTIONAL).__getitem__, columns)) + "\n"
+    return (row * (len(cells) // len(columns)) % tuple(cells)).replace("nan", "").encode()
 
 
 def read_ledger(path: Path, whole: bool = True) -> "pd.DataFrame":
@@ -123,11 +131,11 @@ def checksum(path: Path) -> int:
     """Of the rows as psgd writes them, so that other line ends or quoting do not count as a change."""
     total = 0
     for part in read_in_parts(path):
-        names = [*FORMATS, *[BLOCKS] * (BLOCKS in part)]
+        names = [*FORMATS, *(name for name in _OPTIONAL if name in part)]
         cells: list[Any] = [None] * (len(part) * len(names))
         for place, name in enumerate(names):
             cells[place :: len(names)] = part[name].tolist()
-        total = zlib.crc32(_format(cells, BLOCKS in part), total)
+        total = zlib.crc32(_format(cells, names), total)
     return total
 
 

@@ -1,5 +1,7 @@
 """The few lines that close a run."""
 
+from typing import Any
+
 from psgd.runs.run import Run
 
 
@@ -18,10 +20,19 @@ def summary_text(run: Run) -> str:
         f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
         + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),
         f"delay: mean {summary['mean_delay']:.2f}, max {summary['max_delay_seen']} ({bound})",
+        _worth(summary, options["workers"]),
         ", ".join(metrics),
         f"saved in {run.path}",
     ]
     return "\n  ".join(filter(None, lines))
+
+
+def _worth(summary: dict[str, Any], workers: int) -> str:
+    if "effective_workers" not in summary or workers == 1:
+        return ""
+    worth, share = summary["effective_workers"], summary["mean_share"]
+    advice = "; the gradients mostly repeat each other, so more workers would help little" if share < 0.5 else ""
+    return f"progress: {worth:.1f} workers' worth of {workers} (mean share {share:.2f}){advice}"
 
 
 def _counted(count: float, noun: str) -> str:

@@ -40,12 +40,14 @@ class RunWriter:
         self.saved = self._checkpoint.pop("state", None)
         self._optimizer_log: Log | None = None
 
-    def begin(self, config: dict[str, Any], version: int, initial: Mapping[str, np.ndarray], with_blocks: bool) -> None:
+    def begin(
+        self, config: dict[str, Any], version: int, initial: Mapping[str, np.ndarray], columns: list[str]
+    ) -> None:
         """Start the logs, or cut them back to the checkpoint, which is at `version`."""
         folder, kept = self.folder, self._checkpoint
         if not self.earlier_config:
             files.write_weights(folder.initial, initial)
-        self.ledger = Ledger(folder.ledger, with_blocks, Tally(**kept.get("tally", {})))
+        self.ledger = Ledger(folder.ledger, columns, Tally(**kept.get("tally", {})))
         self._open.callback(self.ledger.close)
         files.write_json(folder.summary, {"status": RUNNING})
         self.metrics = MetricsLog(folder.metrics, kept.get("metrics_rows", 0))
@@ -105,6 +107,7 @@ class RunWriter:
             "gradients_per_second": applied / seconds if seconds else None,
             "max_delay_seen": tally.max_delay,
             "mean_delay": tally.total_delay / max(1, applied),
+            **(self._shares(applied, seconds, waited) if self.ledger.has_shares and applied else {}),
             "ledger_checksum": tally.checksum,
             "workers": [
                 {
@@ -121,6 +124,12 @@ class RunWriter:
 
     def close(self) -> None:
         self._open.close()
+
+    def _shares(self, applied: int, seconds: float, waited: list[float]) -> dict[str, float]:
+        """A worker's worth of progress is one busy worker whose every gradient makes its whole step."""
+        share, workers = self.ledger.tally.total_share / applied, self.config["options"]["workers"]
+        busy = max(1.0, workers - sum(waited[:workers]) / seconds) if seconds else workers
+        return {"mean_share": share, "effective_workers": share * busy}
 
     def _worsening(self) -> dict[str, Any]:
         """Both losses are of the same rows and random numbers, so a rise is no noise."""

@@ -17,6 +17,7 @@ from psgd.errors import WriteFailed
 from psgd.options.parsing import parse_span
 from psgd.runs import files
 from psgd.runs.folder import RunFolder, fresh_path
+from psgd.runs.ledger import BLOCKS, SHARE
 from psgd.runs.writer import RunWriter, mark_ended
 from psgd.runtimes.outcome import REFUSED, Outcome, failure
 from psgd.runtimes.runtime import Runtime
@@ -109,7 +110,8 @@ class Recorder(Journal):
             server.check_state()
         if kept := writer.set_aside_later_weights(server.version):
             self._watcher.notice(f"resuming from update {server.version:,}; the later weights are kept as {kept.name}")
-        writer.begin(config, server.version, spec.objective.state.weights(), with_blocks=bool(spec.blocks))
+        columns = [SHARE] * bool(options.rule and options.format_version > 1) + [BLOCKS] * bool(spec.blocks)
+        writer.begin(config, server.version, spec.objective.state.weights(), columns)
         if self._logged and self._logged.first_state:
             if not server.version:
                 files.write_tree(writer.folder.initial_optimizer, self._logged.first_state)

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.probing import take_probe
-from psgd.assembly.settling import check_spec, make_spec
+from psgd.assembly.settling import check_spec, make_spec, options_for
 from psgd.assembly.spec import Spec
 from psgd.core.objective import Weights
 from psgd.errors import WriteFailed
 from psgd.host import provenance
 from psgd.host.threads import Threads, allowed_cores, explicit_threads
-from psgd.options.resolution import resolve
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.simulated import simulator_for
@@ -40,7 +39,7 @@ def prepare(
 
     `needs_ranks` is called, if the run does, before the problem is first used.
     """
-    options = resolve(given, getattr(problem, "defaults", None))
+    options = options_for(problem, given)
     earlier = resuming.earlier_run(options)
     if not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
         needs_ranks()

@@ -82,7 +82,7 @@ class Case:
 
 
 def case_of_problem(problem: Any, options: Mapping[str, Any]) -> Case:
-    spec = checked_spec(problem, options)
+    spec = checked_spec(problem, {**options, "algorithm": options.get("algorithm") or "con"})  # no theorem covers auto
     return Case(
         problem if isinstance(problem, str) else None, spec, spec.budget.total_updates(), spec.options.max_delay
     )
