@@ -58,7 +58,11 @@ def server(folder: Path) -> None:
     model, loss, data, batch_size = build("resnet")
     resnet = psgd.TorchProblem(model, loss, data)
     costs = medians({"10 parameters": lambda: cost(Sized(10)), "resnet": lambda: cost(resnet)}, 3)
-    step = 1e6 * 2 / summary_of(resnet, workers=2, seconds=3, batch_size=batch_size)["gradients_per_second"]
+    step = (
+        1e6
+        * 2
+        / summary_of(resnet, algorithm="con", workers=2, seconds=3, batch_size=batch_size)["gradients_per_second"]
+    )
     rows = [("10 parameters", f"{costs['10 parameters']:.1f}", "")]
     rows.append(("resnet", f"{costs['resnet']:,.0f}", f"{costs['resnet'] / step:.1%}"))
     print_table(("model", "server's processor time for an update, µs", "of a worker's step"), rows)

@@ -44,11 +44,17 @@ CASES = {
     "incon": Case("mlp", ("mlp",), {"algorithm": "incon"}),
     "hogwild-mode": Case("mlp", ("mlp",), {"algorithm": "hogwild"}),
 }
+_OPTIMIZERS: dict[str, dict[str, Any]] = {"sgd": {}, "momentum": {"momentum": 0.9}, "adam": {"optimizer": "adam"}}
+for _workload in ("mlp", "wide"):
+    for _name, _options in _OPTIMIZERS.items():
+        _plain = f"con-{_workload}-{_name}"
+        CASES[_plain] = Case(_workload, (), _options | {"lr": 0.001})
+        CASES[f"auto-{_workload}-{_name}"] = Case(_workload, (_plain,), CASES[_plain].options | {"algorithm": "auto"})
 
 
 def ours(name: str, seconds: float) -> float:
     case = CASES[name]
-    options = {"workers": 2, "seconds": seconds, "lr": 0.01} | case.options
+    options = {"algorithm": "con", "workers": 2, "seconds": seconds, "lr": 0.01} | case.options
     if name == "synthetic-mlp":
         return rate_of(name, samples=50_000, **options)
     model, loss, data, batch_size = build(case.workload)

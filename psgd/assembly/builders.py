@@ -13,7 +13,6 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
-from psgd.core.objective import Objective
 from psgd.core.overlap import Overlap
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import evaluation_rows
@@ -90,10 +89,11 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     stepper = _STEPPERS[spec.options.row.rule](spec)
     if isinstance(rule, Overlap):
         rule.shapes = [segment.shape for segment in spec.layout.parameters]
-        if not can_steer(spec.options, spec.objective, spec.optimizer):
+        if not can_steer(spec.options, spec.optimizer):
+            found = type(spec.optimizer).__name__ if spec.optimizer else spec.options.algorithm
             raise InputError(
                 "--rule overlap steers torch's own SGD, Adam, AdamW, RMSprop and Adagrad, without hooks or maximize, "
-                "under con or incon with whole writes; leave --rule out, and --algorithm auto chooses one that fits"
+                f"under con or incon with whole writes, and not this {found}; leave --rule out, and --algorithm auto chooses one that fits"
             )
         if stepper:
             stepper.steered_by = rule  # type: ignore[attr-defined]
@@ -102,16 +102,15 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     return (stepper, stepper) if isinstance(stepper, writes.GrantedWrites) else (rule, stepper or rule)
 
 
-def can_steer(options: Options, objective: Objective, optimizer: Any) -> bool:
+def can_steer(options: Options, optimizer: Any) -> bool:
     """Whether the overlap rule knows the run's step. `optimizer` is the user's own, or None."""
     if options.row.rule != "optimizer" or options.write != "all":
         return False
     if optimizer is None:
         return True
     from psgd.pytorch import steering
-    from psgd.pytorch.optimizer_rule import slots_of
 
-    return steering.can_steer(optimizer, slots_of(objective.state))
+    return steering.can_steer(optimizer)
 
 
 def _scheduler(spec: Spec) -> Scheduler:

@@ -37,9 +37,7 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
         theorem_steps.check_fit(options)
     if options.row.is_automatic and options.rule is None:
         # Without steering, the careful choice makes a synchronous round's progress from as many gradients.
-        options = dataclasses.replace(
-            options, rule="overlap" if can_steer(options, objective, optimizer) else "staleness-aware"
-        )
+        options = dataclasses.replace(options, rule="overlap" if can_steer(options, optimizer) else "staleness-aware")
     data = objective.data
     if data.samples < 1:
         raise InputError("the problem has no samples")

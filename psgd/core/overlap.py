@@ -12,7 +12,7 @@ synchronous round's mean. With momentum, the row makes at once the steps that it
 
 import functools
 import math
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,17 +33,24 @@ def row_edges(shapes: list[tuple[int, ...]]) -> np.ndarray:
     return np.cumsum(np.concatenate([[0], *widths]))
 
 
-@functools.cache
-def kernels() -> ModuleType:
-    from psgd.core import overlap_kernels  # it loads Numba, which one worker can do without
+class Method(NamedTuple):
+    """An optimizer, as far as the rule must know it. Over the life of the momentum, g moves a weight by w.
 
-    return overlap_kernels
+    Without a second moment w = lr g. With one, w = lr g / (√(v / (1 − bias^t)) + eps), where v ← kept v + added g².
+    """
 
-
-class Limits(NamedTuple):
-    kappa: float
-    floor: float
-    guard: float  # multiplies each share
+    lr: float
+    beta: float = 0.0
+    decay: float = 0.0  # the weight decay that is part of the gradient
+    shrink: float = 0.0  # the part of each weight that a step takes off apart from that
+    takes_step: bool = True  # False where no optimizer follows
+    weight: float = 1.0  # of g in the momentum
+    sums_scaled: bool = False  # whether the momentum takes g after its division
+    kept: float = 0.0
+    added: float = 0.0
+    eps: float = 0.0
+    bias: float = 0.0
+    lr_decay: float = 0.0  # lr is divided by 1 + lr_decay × the steps so far
 
 
 class Overlap(Rule):
@@ -55,11 +62,13 @@ class Overlap(Rule):
     def initial_state(self, x: np.ndarray, workers: int = 1) -> dict[str, Any]:
         self._workers, self._version, self._arrivals = workers, -1, 0
         self._mean_read: np.ndarray | None = None
+        self._read, self.delay = x, 0.0  # of the open update, as means over its gradients
         self.edges = row_edges(self.shapes)
-        self.read, self.delay = x, 0.0  # of the open update, as means over its gradients
-        self.expects_delays = workers > 1
-        if self.expects_delays:
-            kernels().plain_step(x[:0], x[:0], x[:0], self.edges[:1], 0.0, 0.0, 0.0)  # before the clock starts
+        self._scratch, self._none = np.empty(np.diff(self.edges).max(), x.dtype), x[:0]
+        self._whole = np.array([[0, len(self.edges) - 1, 0, 0]])
+        self._plain = np.array([Method(0.0, takes_step=False)], np.float64)
+        if workers > 1:  # loaded now, before the clock starts
+            self.apply(x, x, self._whole[:0], self._plain)
         return {"usual_square": np.zeros(1)}
 
     def correct(self, gradient: np.ndarray, arrival: Arrival) -> None:
@@ -69,29 +78,44 @@ class Overlap(Rule):
         self._arrivals += 1
         self.delay += (arrival.delay - self.delay) / self._arrivals
         if arrival.aggregate == 1:
-            self.read = arrival.read
+            self._read = arrival.read
         elif self._arrivals == 1:  # a copy, since the worker may read again before the update
-            self._mean_read = self.read = np.empty_like(gradient) if self._mean_read is None else self._mean_read
-            self.read[:] = arrival.read
+            self._mean_read = self._read = np.empty_like(gradient) if self._mean_read is None else self._mean_read
+            self._read[:] = arrival.read
         else:
-            self.read *= 1 - 1 / self._arrivals
-            add_scaled(self.read, 1 / self._arrivals, arrival.read)
+            self._read *= 1 - 1 / self._arrivals
+            add_scaled(self._read, 1 / self._arrivals, arrival.read)
 
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         if not self.delay:
             return super().step(x, gradient, update)
-        kappa, floor, _ = self.limits(0.0, 1.0)
-        update.share = kernels().plain_step(x, self.read, gradient, self.edges, update.lr, kappa, floor)
+        self._plain[0, 0] = update.lr
+        update.share = self.apply(x, gradient, self._whole, self._plain)
 
-    def limits(self, beta: float, guard: float) -> Limits:
-        """Without momentum the limits are tighter, so that a step near the serial limit of stability stays stable."""
-        if beta:
-            return Limits(math.sqrt(1 - beta), 1 / (self.delay + 1), guard)
-        return Limits(0.5, 1 / (2 * self.delay + 1), 1.0)
+    def apply(
+        self,
+        x: np.ndarray,
+        gradient: np.ndarray,
+        tensors: np.ndarray,
+        methods: np.ndarray,
+        guard: float = 1.0,
+        moments: tuple[np.ndarray, ...] = (),
+    ) -> float:
+        """See `overlap_kernel.apply_shares`."""
+        vectors = (x, self._read, gradient, *(moments or (self._none, self._none)))
+        return _kernel()(*vectors, self.edges, tensors, methods, self.delay, guard, self._scratch)
 
-    def guard(self, square: float) -> float:
-        """Given each gradient's |g|². Momentum would carry a spike on, and many workers report the same one."""
+    def guard(self, gradient: np.ndarray) -> float:
+        """The factor on every share. Momentum would carry a spike on, and many workers report the same one."""
+        square = float(gradient.dot(gradient))
         usual = float(self.state["usual_square"][0]) or square
         allowed = min(square, _SPIKE * usual)
         self.state["usual_square"][0] = usual + (allowed - usual) / (_WINDOW * self._workers)
         return allowed / square if square else 1.0
+
+
+@functools.cache
+def _kernel() -> Callable[..., float]:
+    from psgd.core.overlap_kernel import apply_shares  # it loads Numba, which one worker can do without
+
+    return apply_shares

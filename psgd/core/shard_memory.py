@@ -15,7 +15,7 @@ import numpy as np
 from psgd.core.blas import add_scaled
 from psgd.core.rule import Arrival, Rule
 
-_NEW_PART = float(__import__("os").environ.get("AL", 0.5))  # of a moving average, for each gradient
+_NEW_PART = 0.3  # of a moving average, for each gradient; near 1, a slow worker's old gradient makes the run swing
 
 
 class ShardMemory(Rule):

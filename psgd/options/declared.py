@@ -42,7 +42,7 @@ class Options:
     algorithm: str = _choice(
         "method",
         tuple(ALGORITHMS),
-        "how workers read and the server updates; torch problems and digits default to auto",
+        "how workers read and the server updates; a TorchProblem and digits default to auto",
     )
     workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
     batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
@@ -71,7 +71,7 @@ class Options:
     write: str = _choice("delay", ("all", "block", "coordinate"), "what an update changes, under incon")
     rule: Any = _option(
         "delay", None, lambda rule: rule, "NAME|FILE.py:NAME",
-        "overlap, staleness-aware, delay-adaptive, dc-asgd, or your own psgd.Rule",
+        "overlap, staleness-aware, delay-adaptive, dc-asgd, none, or your own psgd.Rule",
     )  # fmt: skip
     rule_arg: dict[str, Any] | None = _option(
         "delay", None, read.keywords, "KEY=VALUE", "an argument of the rule; may be repeated"

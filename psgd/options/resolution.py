@@ -23,8 +23,8 @@ def resolve(
     values = _fitting(check(defaults), given) | dict(given)
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
-    options = Options(**values)
-    is_a_study = options.delay or options.from_theorem or options.rule
+    options = _options_of(values)
+    is_a_study = options.delay or options.from_theorem or values.get("rule")
     if options.row.is_automatic and is_a_study and "algorithm" not in given:
         options = dataclasses.replace(options, algorithm="con")
     if options.from_theorem or not isinstance(options.optimizer, str):
@@ -36,7 +36,7 @@ def resolve(
     if "max_delay" not in values:
         options = dataclasses.replace(options, max_delay=_default_bound(options))
     delay = min((options.workers - 1) / options.aggregate, math.inf if options.max_delay is None else options.max_delay)
-    is_softened = options.row.is_automatic or is_a_study or options.optimizer != "sgd"
+    is_softened = options.row.is_automatic or options.delay or options.rule or options.optimizer != "sgd"
     if lr_delay and delay > lr_delay and options.lr and "lr" not in given and not is_softened:
         options = dataclasses.replace(options, lr=options.lr * lr_delay / delay)
     return options
@@ -44,7 +44,11 @@ def resolve(
 
 def refuse_conflicts(given: Mapping[str, Any]) -> None:
     """Those that show before the problem is loaded, which may take long."""
-    _refuse_conflicts(_for_smg(Options(**given), given), given)
+    _refuse_conflicts(_for_smg(_options_of(given), given), given)
+
+
+def _options_of(values: Mapping[str, Any]) -> Options:
+    return Options(**{name: value for name, value in values.items() if not (name == "rule" and value == "none")})
 
 
 def _fitting(defaults: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

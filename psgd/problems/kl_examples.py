@@ -13,7 +13,7 @@ class KlExample(ABC):
     """The infimum is 0 in each."""
 
     samples = 1
-    uses_global_generators, evaluation_batch = False, 4096
+    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
     start: ClassVar[float]
     smoothness: ClassVar[float]
     minimiser: ClassVar[float | None] = None

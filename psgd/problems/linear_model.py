@@ -27,7 +27,7 @@ class LinearModel(ABC):
     arrays or scalars, so that a compiled per-sample loop can call the same functions.
     """
 
-    uses_global_generators, evaluation_batch = False, 4096
+    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
     loss_gradient: Callable[[Any, Any], Any]
     penalty_gradient: Callable[[Any], Any]
     loss_curvature: ClassVar[float]  # the largest second derivative by the prediction

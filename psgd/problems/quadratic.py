@@ -16,7 +16,7 @@ class Quadratic:
     """
 
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 1, "lr": 0.04, "epochs": 10}
-    uses_global_generators, evaluation_batch = False, 4096
+    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
 
     def __init__(self, dimension: int, noise: float, samples: int) -> None:
         check_fits_in_memory(f"--dimension {dimension}", 8 * dimension)

@@ -16,7 +16,7 @@ class SyntheticMlp:
     """Gaussian inputs and teacher weights, tanh, and the mean squared error. The data ignores the run's seed."""
 
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "lr": 0.1, "epochs": 1}
-    uses_global_generators, evaluation_batch = False, 4096
+    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
 
     def __init__(self, samples: int, noise: float) -> None:
         check_fits_in_memory(f"--samples {samples}", 4 * samples * (WIDTHS[0] + WIDTHS[-1]))

@@ -59,6 +59,7 @@ class TorchOptimizer(Rule):
             self.optimizer = self._build(self._parameters)
             optimizers.fit_state(self.optimizer)
         self._steering = self.steered_by and Steering(self.steered_by, self.optimizer, self._parameters, self._slots, x)
+        self._has_sparse_gradients = self._users_own and any(slot.row_marks for slot in self._slots)
         self._in_place = optimizers.is_torchs_own(type(self.optimizer)) and not self.hooked
         # A schedule-free optimizer takes its gradients at one point, and is evaluated at another.
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
@@ -110,7 +111,11 @@ class TorchOptimizer(Rule):
                 group["lr"] = group["lr"] * update.factor
         if self._in_place:
             self._attach(gradient, update.marks)
-            self._steering.step(gradient, update) if self._steering else self.optimizer.step()
+            if self._steering:
+                self._steering.prepare(gradient, update)
+                if self._has_sparse_gradients:  # those are copies, of the gradient as it was
+                    self._attach(gradient, update.marks)
+            self.optimizer.step()
         else:
             with self._on_the_iterate(), self.hooked.stepping() if self.hooked else nullcontext():
                 self._attach(gradient, update.marks)
@@ -263,14 +268,10 @@ def trained_parameters(state: ModelState) -> list[nn.Parameter]:
     return state.flat.parameters if isinstance(state, TorchState) else [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
-def slots_of(state: ModelState) -> list[Slot]:
-    size = state.layout.dimension
-    return state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
-
-
 def stepper_for(options: Options, state: ModelState, optimizer: Any) -> TorchOptimizer:
     """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""
-    slots, scheduler = slots_of(state), (options.lr_scheduler, options.lr_scheduler_interval)
+    size, scheduler = state.layout.dimension, (options.lr_scheduler, options.lr_scheduler_interval)
+    slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
     if optimizer is None:
         return TorchOptimizer(
             slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler

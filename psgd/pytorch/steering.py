@@ -1,91 +1,66 @@
-"""The overlap rule on a torch optimizer. That steps as ever, and its step and its momentum are then corrected.
+"""The overlap rule on a torch optimizer, whose gradient or momentum is prepared before it steps as ever.
 
-So its second moment sees each gradient unscaled, and none of its arithmetic is written again here. What psgd must
-know of an optimizer is how far a gradient moves a weight, and where the momentum is kept.
+What psgd must know of an optimizer is how far a gradient would move a weight, and where its moments are kept.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn, optim
 
-from psgd.core.overlap import Overlap, kernels
+from psgd.core.overlap import Method, Overlap
 from psgd.core.rule import Update
 from psgd.pytorch.flat_model import Slot
 from psgd.pytorch.optimizers import hooks_of
 
 Group = dict[str, Any]
+Described = tuple[Method, str | None, str | None]  # with the keys of the state that it needs: momentum, second moment
 
 
-class Step(NamedTuple):
-    """Over the life of the momentum, a gradient g moves its weight by w = lr g / (√squares root_scale + eps)."""
-
-    beta: float
-    lr: float
-    made: float = 1.0  # the part of w that the step has made at once
-    momentum: torch.Tensor | None = None
-    weight: float = 1.0  # of g in the momentum
-    squares: torch.Tensor | None = None
-    root_scale: float = 1.0
-    eps: float = 0.0
-    is_scaled: bool = False  # whether the momentum sums g after its division
+def _sgd(group: Group, lr: float) -> Described:
+    beta = group["momentum"]
+    return Method(lr * (1 - group["dampening"]) / (1 - beta) if beta else lr, beta, group["weight_decay"]), None, None
 
 
-def _sgd(group: Group, state: Group, lr: float) -> Step:
-    beta, weight = group["momentum"], 1 - group["dampening"] * bool(group["momentum"])
-    made = 1 - beta ** (2 if group["nesterov"] else 1)
-    return Step(beta, lr * weight / (1 - beta), made, state.get("momentum_buffer"), weight)
+def _adam(group: Group, lr: float, is_decoupled: bool = False) -> Described:
+    (beta, kept), decay = group["betas"], group["weight_decay"]
+    decay, shrink = (0.0, lr * decay) if group.get("decoupled_weight_decay", is_decoupled) else (decay, 0.0)
+    method = Method(lr, beta, decay, shrink, weight=1 - beta, kept=kept, added=1 - kept, eps=group["eps"], bias=kept)
+    return method, "exp_avg", "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
 
 
-def _adam(group: Group, state: Group, lr: float) -> Step:
-    (beta, second), steps = map(float, group["betas"]), float(state["step"])
-    squares, root_scale = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"], (1 - second**steps) ** -0.5
-    return Step(beta, lr, (1 - beta) / (1 - beta**steps), state["exp_avg"], 1 - beta, squares, root_scale, group["eps"])
+def _rmsprop(group: Group, lr: float) -> Described:
+    beta, kept = group["momentum"], group["alpha"]
+    method = Method(lr / (1 - beta), beta, group["weight_decay"], sums_scaled=True, kept=kept, added=1 - kept)
+    return method._replace(eps=group["eps"]), "momentum_buffer" if beta else None, "square_avg"
 
 
-def _rmsprop(group: Group, state: Group, lr: float) -> Step:
-    beta, squares = group["momentum"], state["square_avg"]
-    if group["centered"]:
-        squares = squares.addcmul(state["grad_avg"], state["grad_avg"], value=-1)
-    return Step(beta, lr / (1 - beta), 1 - beta, state.get("momentum_buffer"), 1.0, squares, 1.0, group["eps"], True)
+def _adagrad(group: Group, lr: float) -> Described:
+    method = Method(lr, decay=group["weight_decay"], kept=1.0, added=1.0, eps=group["eps"], lr_decay=group["lr_decay"])
+    return method, None, "sum"
 
 
-def _adagrad(group: Group, state: Group, lr: float) -> Step:
-    return Step(0.0, lr / (1 + (float(state["step"]) - 1) * group["lr_decay"]), squares=state["sum"], eps=group["eps"])
-
-
-_STEPS: dict[type, Callable[[Group, Group, float], Step]] = {
+_METHODS: dict[type, Callable[[Group, float], Described]] = {
     optim.SGD: _sgd,
     optim.Adam: _adam,
-    optim.AdamW: _adam,
+    optim.AdamW: lambda group, lr: _adam(group, lr, is_decoupled=True),
     optim.RMSprop: _rmsprop,
     optim.Adagrad: _adagrad,
 }
 
 
-def can_steer(optimizer: optim.Optimizer, slots: Sequence[Slot]) -> bool:
-    """A subclass or a hook may step otherwise, and the momentum of a sparse gradient is sparse."""
-    if (
-        type(optimizer) not in _STEPS
-        or hooks_of(optimizer)
-        or any(group["maximize"] for group in optimizer.param_groups)
-    ):
+def can_steer(optimizer: optim.Optimizer) -> bool:
+    """A subclass or a hook may step otherwise."""
+    if type(optimizer) not in _METHODS or hooks_of(optimizer):
         return False
-    momentum = max(group.get("momentum", 0) for group in optimizer.param_groups)
-    return momentum < 1 and not (momentum and any(slot.row_marks for slot in slots))
-
-
-class _Tensor(NamedTuple):
-    parameter: nn.Parameter
-    place: int  # of its group
-    elements: slice
-    edges: np.ndarray  # of its rows, within it
-    overlaps: np.ndarray
+    return not any(g["maximize"] or g.get("centered") or g.get("momentum", 0) >= 1 for g in optimizer.param_groups)
 
 
 class Steering:
+    """The optimizer's moments become views of two flat vectors, so that one pass serves all tensors."""
+
     def __init__(
         self,
         rule: Overlap,
@@ -94,54 +69,42 @@ class Steering:
         slots: Sequence[Slot],
         x: np.ndarray,
     ) -> None:
-        self._rule, self._optimizer, self._x, self._describe = rule, optimizer, x, _STEPS[type(optimizer)]
+        self._rule, self._optimizer, self._x, self._describe = rule, optimizer, x, _METHODS[type(optimizer)]
         places = {id(p): place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        self._tensors = []
-        for parameter, slot in zip(parameters, slots, strict=True):
-            first, last = rule.edges.searchsorted([slot.elements.start, slot.elements.stop])
-            if id(parameter) in places and last > first:
-                edges = rule.edges[first : last + 1] - slot.elements.start
-                self._tensors.append(
-                    _Tensor(parameter, places[id(parameter)], slot.elements, edges, np.zeros(last - first))
-                )
-        self._none, self._scratch = x[:0], np.empty((2, np.diff(rule.edges).max()), x.dtype)
-        if rule.expects_delays:  # loaded now, before the clock starts
-            none, edges = self._none, rule.edges[:1]
-            kernels().measure(none, none, none, edges, 0.0, np.zeros(0))
-            kernels().correct((none,) * 4, edges, np.zeros(0), (0.0,) * 12, self._scratch)
+        stepped = [
+            (parameter, slot) for parameter, slot in zip(parameters, slots, strict=True) if id(parameter) in places
+        ]
+        self._tensors = np.array(
+            [[*rule.edges.searchsorted([s.elements.start, s.elements.stop]), places[id(p)], 0] for p, s in stepped]
+        ).reshape(-1, 4)
+        self._moments = (
+            np.zeros(x.shape, x.dtype),
+            np.zeros(x.shape, x.dtype),
+        )  # a page takes memory only once it is written
+        flats = list(map(torch.from_numpy, self._moments))
+        self._homes = [(p, places[id(p)], [slot.view(flat) for flat in flats]) for p, slot in stepped]
 
-    def step(self, gradient: np.ndarray, update: Update) -> None:
-        rule, x, groups, states = self._rule, self._x, self._optimizer.param_groups, self._optimizer.state
-        if not rule.expects_delays and not rule.delay:
-            self._optimizer.step()
+    def prepare(self, gradient: np.ndarray, update: Update) -> None:
+        """Just before the optimizer's step."""
+        described = [self._describe(group, float(group["lr"])) for group in self._optimizer.param_groups]
+        guard = self._rule.guard(gradient) if any(method.beta for method, _, _ in described) else 1.0
+        if not self._rule.delay:
             return
-        measure, correct, square = kernels().measure, kernels().correct, 0.0
-        tensors = [tensor for tensor in self._tensors if tensor.parameter.grad is not None]
-        decays = [self._decays(group) for group in groups]
-        for _, place, span, edges, overlaps in tensors:
-            square += measure(x[span], rule.read[span], gradient[span], edges, decays[place][0], overlaps)
-        guard = rule.guard(square)
-        self._optimizer.step()
-        if not rule.delay:
-            return
-        done = promised = 0.0
-        for parameter, place, span, edges, overlaps in tensors:
-            step = self._describe(groups[place], states.get(parameter, {}), float(groups[place]["lr"]))
-            vectors = (x[span], gradient[span], self._flat(step.momentum), self._flat(step.squares))
-            numbers = (step.lr, step.root_scale, step.eps, step.made, step.weight, step.is_scaled, *decays[place])
-            limits = (step.beta**rule.delay, *rule.limits(step.beta, guard))
-            tensors_done, tensors_promised = correct(
-                vectors, edges, overlaps, tuple(map(float, numbers + limits)), self._scratch
-            )
-            done, promised = done + tensors_done, promised + tensors_promised
-        update.share = done / promised if promised > 0 else 1.0
+        self._tensors[:, 3] = [
+            self._steps_of(parameter, described[place], homes) for parameter, place, homes in self._homes
+        ]
+        methods = np.array([method for method, _, _ in described], np.float64)
+        update.share = self._rule.apply(self._x, gradient, self._tensors, methods, guard, self._moments)
 
-    def _decays(self, group: Group) -> tuple[float, float]:
-        """The weight decay that is part of the gradient, and the part of each weight that AdamW takes off."""
-        if type(self._optimizer) is optim.AdamW or group.get("decoupled_weight_decay"):
-            return 0.0, float(group["lr"]) * group["weight_decay"]
-        return float(group["weight_decay"]), 0.0
-
-    def _flat(self, state: torch.Tensor | None) -> np.ndarray:
-        """In the order of its memory, which is its parameter's."""
-        return self._none if state is None else state.numpy().ravel("K")
+    def _steps_of(self, parameter: nn.Parameter, described: Described, homes: list[torch.Tensor]) -> int:
+        """-1 for a parameter that has no gradient, or no moments yet. The first step of one is taken whole."""
+        if parameter.grad is None:
+            return -1
+        if described[2] is None:
+            return 0
+        if not (state := self._optimizer.state.get(parameter)):
+            return -1
+        for key, home in zip(described[1:], homes, strict=True):
+            if key and state[key] is not home:
+                state[key] = home.copy_(state[key])
+        return int(state["step"])

@@ -25,7 +25,7 @@ def cnn_problem(seed=0):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("algorithm", ["con", "incon", "sync", "async-smg", "local-smg"])
+@pytest.mark.parametrize("algorithm", ["auto", "con", "incon", "sync", "async-smg", "local-smg"])
 def test_a_real_run_equals_its_replay(train, algorithm, transport):
     problem = cnn_problem()
     options = {"optimizer": "adam"} if "smg" not in algorithm else {}

@@ -168,7 +168,14 @@ class Tallying(psgd.Rule):
         x -= update.lr * gradient / self.updates
 
 
-@pytest.mark.parametrize("options", [{"algorithm": "sync"}, {"aggregate": 3, "max_delay": 0, "rule": Tallying}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"algorithm": "sync"},
+        {"aggregate": 3, "max_delay": 0, "rule": Tallying},
+        {"algorithm": "auto", "partition": "iid", "aggregate": 3, "max_delay": 0},
+    ],
+)
 def test_an_interrupt_within_an_update_leaves_no_short_one(options, prompt, monkeypatch):
     options = options | {"workers": 3, "updates": 6}
     straight, arrivals, arrive = simulate(Line(), **options), itertools.count(1), Coordinator.arrived

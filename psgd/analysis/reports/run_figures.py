@@ -25,6 +25,7 @@ from psgd.analysis.reports.figure import (
 from psgd.analysis.theory.guides import BoundCurve, Rebuilder, bound_curve
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED
+from psgd.runs.ledger import SHARE
 from psgd.runs.run import Run
 
 _MOST_BARS, _MOST_WORKERS, _JOBS_PER_WORKER = 120, 32, 12
@@ -38,6 +39,8 @@ def run_pictures(run: Run, rebuilder: Rebuilder | None = None) -> Iterator[Pictu
         yield _accuracy(run)
     if len(applied):
         yield _delays(run, applied)
+    if len(applied) and SHARE in applied:
+        yield _shares(applied)
     if len(run.ledger):
         yield _timeline(run)
     if curve := bound_curve(run, rebuilder):
@@ -78,6 +81,20 @@ def _delays(run: Run, applied: pd.DataFrame) -> Picture:
     figure, (axes,) = panels(1, height=2.8)
     caption = draw_delays(axes, applied.delay.to_numpy(), run.config["options"]["max_delay"])
     return Picture("delays", "Delays", caption, figure)
+
+
+def _shares(applied: pd.DataFrame) -> Picture:
+    figure, both = panels(2, height=2.6)
+    for axes, column, label in zip(both, ("version", "delay"), ("updates", "delay"), strict=True):
+        stretch = max(1, int(applied[column].max()) // (MOST_POINTS // 8))
+        groups = applied[SHARE].groupby(applied[column].to_numpy() // stretch * stretch)
+        means = groups.mean()
+        axes.fill_between(means.index, groups.quantile(0.1), groups.quantile(0.9), color="#A9C7DE", linewidth=0)
+        axes.plot(means.index, means, color=COLOURS[0], marker="." if len(means) <= 30 else "")
+        axes.set(xlabel=label, ylabel="share", ylim=(0, 1.05 * max(1, means.max())))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    caption = "The part of its step that each gradient made: the mean, and a band from the 10th to the 90th percentile."
+    return Picture("shares", "Shares", caption + " Where it is low, more workers would add little.", figure)
 
 
 def draw_delays(axes: Axes, delays: np.ndarray, bound: int | None) -> str:

@@ -74,6 +74,8 @@ def run_cell(cell: Cell, folder: Path) -> str | None:
 def _own_copy(cell: Cell) -> tuple[Any, dict[str, Any]]:
     """Training changes a model, its optimizer and a rule. Copied together, they stay tied to each other."""
     problem, options = copied((cell.problem, cell.options))
+    if "rule" in options:  # the control in a list of rules must not get the one that auto would choose
+        options["rule"] = options["rule"] or "none"
     built_in = isinstance(problem, str) and problem in BUILT_IN
     return _sharing_data(problem, options.get("seed", 0)) if built_in else problem, options
 
