@@ -47,7 +47,7 @@ def ours(lr: float, seed: int, folder: str) -> float:
     try:
         run = psgd.train(
             psgd.TorchProblem(model, loss, data, evaluate=save), workers=2, seconds=7, lr=lr, lr_schedule="warmup:200",
-            seed=seed,
+            seed=seed, algorithm="con",
             batch_size=batch_size, eval_every=f"{SNAPSHOT_SECONDS}s", eval_samples=1, quiet=True, out=f"{folder}/run",
         )  # fmt: skip
     except psgd.Diverged:

@@ -93,7 +93,8 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
             found = type(spec.optimizer).__name__ if spec.optimizer else spec.options.algorithm
             raise InputError(
                 "--rule overlap steers torch's own SGD, Adam, AdamW, RMSprop and Adagrad, without hooks or maximize, "
-                f"under con or incon with whole writes, and not this {found}; leave --rule out, and --algorithm auto chooses one that fits"
+                f"under con or incon with whole writes, and not this {found}; "
+                "leave --rule out, and --algorithm auto chooses one that fits"
             )
         if stepper:
             stepper.steered_by = rule  # type: ignore[attr-defined]
