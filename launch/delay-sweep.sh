@@ -39,8 +39,8 @@ done
 # as_list PREFIX VALUES: comma-separated values as a TOML list of texts, which psgd reads as it reads flags.
 as_list() { echo "[\"$1${2//,/\",\"$1}\"]"; }
 
-# Delays are studied on the paper's update, which --delay implies, unless an --algorithm or a --rule is given.
-[[ $mode == fixed || $mode == uniform ]] || settings=(--set rule=none "${settings[@]}")
+# Delays are studied on the paper's update, which --delay implies, unless an --algorithm is given.
+[[ $mode == fixed || $mode == uniform ]] || settings=(--set algorithm=con "${settings[@]}")
 
 case $mode in
     fixed | uniform) settings+=(--set simulate=true --set "grid.delay=$(as_list "$mode:" "$delays")") ;;

@@ -68,7 +68,7 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
         jobs_per_epoch=spec.budget.jobs_per_epoch,
         max_norm=options.clip_grad_norm if options.row.job == "gradient" else None,
         codec=spec.codec,
-        shard_memory=ShardMemory(list(map(len, spec.sampler.shards)))
+        shard_memory=ShardMemory(list(map(len, spec.sampler.shards)), len(x.marks))
         if options.row.is_automatic and spec.own_rows
         else None,
     )

@@ -92,6 +92,7 @@ class Server:
             )  # fmt: skip
             if self._shard_memory:
                 self._shard_memory.correct(result.values, arrival)
+                self._shard_memory.widen(result.marks)
             self.rule.correct(result.values, arrival)
             self._scaled.append((job, scale := self.rule.scale(arrival)))
             weight *= scale

@@ -19,25 +19,35 @@ _NEW_PART = 0.3  # of a moving average, for each gradient; near 1, a slow worker
 
 
 class ShardMemory(Rule):
-    def __init__(self, shard_sizes: Sequence[int]) -> None:
+    def __init__(self, shard_sizes: Sequence[int], marks: int) -> None:
+        self._marks = marks
         self._parts = np.divide(shard_sizes, sum(shard_sizes)).tolist()
 
     def initial_state(self, x: np.ndarray, workers: int = 1) -> dict[str, np.ndarray]:
         self._undo: list[tuple[np.ndarray, np.ndarray]] = []
         self._version = -1
-        return {"of_workers": np.zeros((workers, len(x)), x.dtype), "mean": np.zeros_like(x)}
+        averages = {"of_workers": np.zeros((workers, len(x)), x.dtype), "mean": np.zeros_like(x)}
+        return averages | {"marks": np.zeros(self._marks, np.uint8)}
 
     def correct(self, gradient: np.ndarray, arrival: Arrival) -> None:
         own, mean, part = self.state["of_workers"][arrival.worker], self.state["mean"], self._parts[arrival.worker]
         if arrival.aggregate > 1:
             if arrival.version != self._version:
-                self._version, self._undo = arrival.version, [(mean, mean.copy())]
+                self._version, self._undo = (
+                    arrival.version,
+                    [(array, array.copy()) for array in (mean, self.state["marks"])],
+                )
             self._undo.append((own, own.copy()))
         gradient -= own
         add_scaled(own, _NEW_PART, gradient)
         add_scaled(mean, _NEW_PART * part, gradient)
         gradient *= 1 - _NEW_PART * part
         gradient += mean
+
+    def widen(self, marks: np.ndarray) -> None:
+        """After `correct`, a result has a gradient wherever any earlier one had."""
+        self.state["marks"] |= marks
+        marks[:] = self.state["marks"]
 
     def forget_open_update(self) -> None:
         for array, before in reversed(self._undo):

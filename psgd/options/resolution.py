@@ -24,8 +24,8 @@ def resolve(
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
     options = _options_of(values)
-    is_a_study = options.delay or options.from_theorem or values.get("rule")
-    if options.row.is_automatic and is_a_study and "algorithm" not in given:
+    is_a_study = options.delay or options.from_theorem or values.get("rule") or _drops_shards(options)
+    if options.row.is_automatic and ((is_a_study and "algorithm" not in given) or values.get("rule") == "none"):
         options = dataclasses.replace(options, algorithm="con")
     if options.from_theorem or not isinstance(options.optimizer, str):
         options = dataclasses.replace(options, lr=options.theorem_step.get("lr"))
@@ -45,6 +45,10 @@ def resolve(
 def refuse_conflicts(given: Mapping[str, Any]) -> None:
     """Those that show before the problem is loaded, which may take long."""
     _refuse_conflicts(_for_smg(_options_of(given), given), given)
+
+
+def _drops_shards(options: Options) -> bool:
+    return options.partition != "shared" and options.on_stale == "drop"
 
 
 def _options_of(values: Mapping[str, Any]) -> Options:
@@ -149,6 +153,11 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
             bound is not None and bound < imposed_delay(options.delay)[1],
             f"--delay {options.delay} would break --max-delay {bound}",
         )
+    refuse(
+        options.row.is_automatic and _drops_shards(options),
+        "auto gives every shard its weight, but --on-stale drop may drop all of a slow worker's gradients; "
+        "use --on-stale wait, or --algorithm con --rule overlap",
+    )
     if options.write != "all":
         refuse(options.row.read != "blocks", f"--write {options.write} needs --algorithm incon")
         refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")

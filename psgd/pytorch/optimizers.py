@@ -190,7 +190,8 @@ def fit_state(optimizer: Optimizer) -> None:
     for parameter in _parameters_of(optimizer):
         state = optimizer.state.get(parameter, {})
         for key, value in state.items():
-            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+            is_like_it = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_like_it and (value.ndim or value.dtype.itemsize == 2):  # a scalar in full precision may count steps
                 dtype = None if value.is_floating_point() else value.dtype
                 state[key] = torch.empty_like(parameter, dtype=dtype).copy_(value.to_dense())
 

@@ -36,7 +36,15 @@ class LocalWorker:
             self._snapshot, self._snapshot_version = self.server.x.raw.copy(), self.server.version
         return self._snapshot
 
-    def compute(self, job: Job) -> None:
+    def compute(self, job: Job, reads_a_copy: bool = False) -> None:
+        """A forward pass may change its weights. The server sees that in its read, unless the job `reads_a_copy`."""
+        self._fill_read(job)
+        job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
+        if reads_a_copy and self.server.rule.needs_read:
+            self._fill_read(job)
+        del job.snapshots
+
+    def _fill_read(self, job: Job) -> None:
         """`job.snapshots` has one snapshot, or one for each block of an inconsistent read."""
         read = self._read.raw
         read[:] = first = job.snapshots[0]  # the buffers come with the first block
@@ -44,8 +52,6 @@ class LocalWorker:
             for part, snapshot in zip(self._later_blocks, job.snapshots[1:], strict=True):
                 if snapshot is not first:
                     read[part] = snapshot[part]
-        del job.snapshots
-        job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
 
     def metrics(self, version: int) -> dict[str, float]:
         self._read.raw[:] = self.server.evaluated_iterate().raw

@@ -60,7 +60,7 @@ class Replay:
     def compute(self, job: Job) -> None:
         recorded, rank = job.loss, min(self._topology.rank_of(job.worker), len(self._ranks) - 1)  # a simulation has one
         self._threads.use(self._ranks[rank]["threads"])
-        self._local.compute(job)
+        self._local.compute(job, reads_a_copy=self._ranks[rank].get("transport") == "messages")
         self._threads.use(self._ranks[0]["threads"])
         if self.first_different_job is None and _as_written(job.loss) != _as_written(recorded):
             self.first_different_job = job.number

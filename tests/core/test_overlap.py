@@ -162,7 +162,8 @@ def test_a_step_at_which_con_diverges_converges_and_the_summary_says_what_the_wo
         ({"algorithm": "con"}, "con", None),
         ({"delay": "fixed:2"}, "con", None),
         ({"lr_schedule": "corollary2:lr=0.01"}, "con", None),
-        ({"rule": "none"}, "con", None),
+        ({"rule": "none", "algorithm": "auto"}, "con", None),
+        ({"partition": "iid", "on_stale": "drop"}, "con", None),
         ({"rule": "dc-asgd"}, "con", "dc-asgd"),
         ({"optimizer": torch.optim.RAdam}, "auto", "staleness-aware"),
     ],
@@ -211,6 +212,23 @@ def test_under_a_partition_auto_finds_the_minimiser_of_all_data_at_the_fast_work
     run = simulate(Centres(), algorithm="auto", **options)
     assert run.weights["x"] == pytest.approx(minimiser, abs=1e-6) and run.summary["gradients_per_second"] > 3.1
     assert abs(simulate(Centres(), **options).weights["x"] - minimiser) > 1
+
+
+def test_a_shards_sparse_rows_keep_their_weight_in_the_other_workers_updates():
+    class Sum(nn.Embedding):
+        def forward(self, words):
+            return super().forward(words).sum(1)
+
+    labels, model = torch.arange(20) // 10, Sum(3, 1, sparse=True)
+    words = torch.stack([torch.zeros_like(labels), 1 + labels], 1)  # one row for all, and one for each shard
+    problem = psgd.TorchProblem(
+        model,
+        train_data=(words, labels),
+        compute_loss=lambda m, b: (m(b[0])[:, 0] - b[1]).square().mean() + m(b[0][:, 1:]).square().mean(),
+    )
+    options = {"partition": "label", "workers": 2, "worker_time": [1, 5], "updates": 900, "eval_every": "never"}
+    simulate(problem, optimizer=torch.optim.SGD(model.parameters(), 0.05, momentum=0.5), **options)
+    assert model.weight.flatten().tolist() == pytest.approx([0.5, -0.25, 0.25], abs=1e-3)
 
 
 def test_a_rules_state_for_each_worker_survives_a_resume_with_more():

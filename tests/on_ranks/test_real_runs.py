@@ -152,6 +152,13 @@ def test_a_vector_longer_than_one_message_arrives_whole(train, monkeypatch, wire
     assert not run.is_main or psgd.replay(run, cnn_problem()).identical
 
 
+def test_a_forward_pass_that_changes_its_weights_replays_over_either_transport(train):
+    words = torch.arange(64) % 7
+    problem = psgd.TorchProblem(torch.nn.Embedding(7, 7, max_norm=0.5), torch.nn.CrossEntropyLoss(), (words, words))
+    run = train(problem, "mixed", updates=40, lr=2.0)
+    assert not run.is_main or psgd.replay(run, problem).identical
+
+
 def test_without_room_for_shared_memory_messages_are_used(train):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, before[1]))
