@@ -12,7 +12,7 @@ from psgd.assembly.spec import Spec
 from psgd.core.codecs import EXACT, Codec
 from psgd.core.layout import Vector
 from psgd.runtimes.mpi.patience import Patience
-from psgd.runtimes.mpi.process import MPI
+from psgd.runtimes.mpi.process import MPI, PROCESS
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, NO_GRANT, ORDER, RESULT, STOP, Reply
 
 CHUNK_BYTES = 1 << 30  # some libraries count in 32 bits
@@ -99,6 +99,8 @@ class MessageServer:
         ]
         self._places = {worker: place for place, worker in enumerate(workers)}
         self._requests = [MPI.Request() for _ in workers]
+        self._ranks = list(map(rank_of, workers))
+        self._awaited: set[int] = set()  # the places whose reply is not yet whole
         self.patience = Patience()
 
     def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
@@ -107,6 +109,7 @@ class MessageServer:
             self._channels[place].send(kind, kind, number, turn, grant)
             if kind != STOP:
                 self._requests[place] = self._channels[place].listen()
+                self._awaited.add(place)
         except MPI.Exception as error:
             _raise_unless_killed(error)
 
@@ -124,6 +127,7 @@ class MessageServer:
                 MPI.Request.Waitall(channel.sends)
                 channel.sends.clear()
                 replies.append(step)
+                self._awaited.remove(place)
             else:
                 self._requests[place] = step
                 self.patience.reset()
@@ -147,8 +151,9 @@ class MessageServer:
         try:
             return MPI.Request.Testsome(self._requests) or []
         except MPI.Exception:
-            # Under ULFM a killed worker's request ends in an error. Its job is lost when it is overdue.
-            return []
+            # Under ULFM a killed worker's request ends in an error, which hides those that completed with it.
+            killed = PROCESS.killed()
+            return [place for place in self._awaited if not self._requests[place] and self._ranks[place] not in killed]
 
 
 def _raise_unless_killed(error: MPI.Exception) -> None:
