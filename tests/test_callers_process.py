@@ -158,7 +158,7 @@ def test_torchrun_is_refused(monkeypatch):
 
 def test_a_launcher_that_does_not_tell_the_size_gets_one_run_with_one_mpi_thread():
     script = "import psgd; psgd.train('quadratic', updates=9); from mpi4py import MPI"
-    script += "; assert MPI.Query_thread() == MPI.THREAD_FUNNELED"
+    script += "; assert MPI.Query_thread() == MPI.THREAD_SERIALIZED"
     hiding = ["env", "-u", "OMPI_COMM_WORLD_SIZE", "PALS_RANKID=0"]  # Open MPI has no -pmi-port
     launcher = [*mpiexec(3), *hiding] if is_open_mpi() else mpiexec(3, "-pmi-port", "-localhost", "localhost")
     command = run_command([*launcher, sys.executable, "-c", script])

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,41 +13,35 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
+from psgd.core.local_steps import DisplacementServer, LocalRule, LocalSteps
 from psgd.core.overlap import Overlap
+from psgd.core.pipeline import Pipeline
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import evaluation_rows
 from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
 from psgd.core.shard_memory import ShardMemory
-from psgd.core.worker import Worker
+from psgd.core.worker import JobWorker, RoundingWorker, Worker
 from psgd.errors import InputError, unknown
 from psgd.options.declared import Options
 from psgd.options.parsing import parse_span
 from psgd.problems.loading import find
 
-if TYPE_CHECKING:
-    from psgd.core.epoch_worker import EpochWorker
 
-
-def build_worker(spec: Spec, place: int = 0) -> "Worker | EpochWorker":
-    """`place` is the worker's among those of its host."""
+def build_worker(
+    spec: Spec, place: int = 0, is_across_link: bool = False, optimizer_log: Iterator[Any] | None = None
+) -> JobWorker:
+    """`place` is the worker's among those of its host. A replay gives the run's `optimizer_log`."""
     options, objective = spec.options, spec.objective
     assert options.eval_samples is not None
     rows = evaluation_rows(objective.data.samples, options.eval_samples, options.seed)
-    worker = Worker(
-        objective.engine(place), spec.sampler, rows, options.seed, spec.codec, options.eval_every == "never"
-    )
-    if options.row.job == "gradient":
-        return worker
-    from psgd.core.epoch_worker import EpochWorker  # these load Numba
-    from psgd.problems.compiled_epochs import compiled_epoch
-
-    lr, schedule = options.lr or math.nan, spec.schedule()
-    compiled = None if options.clip_grad_norm else compiled_epoch(spec.problem)
-    return EpochWorker(
-        worker, objective.state.layout, options.beta, lambda epoch: lr * schedule(epoch, epoch),
-        options.clip_grad_norm, compiled,
-    )  # fmt: skip
+    gradients = Worker(objective.engine(place), spec.sampler, rows, options.seed, options.eval_every == "never")
+    worker: JobWorker = gradients
+    if options.local_epochs:
+        worker = _epoch_worker(spec, gradients)
+    elif options.local_steps > 1:
+        worker = _local_steps(spec, gradients, optimizer_log)
+    return worker if spec.codec.is_exact or is_across_link else RoundingWorker(worker, spec.read_codec, spec.codec)
 
 
 def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Iterator[Any] | None = None) -> Server:
@@ -57,30 +51,33 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
     rule, stepper = build_rules(spec)
     if optimizer_log:
         stepper.follow(optimizer_log)  # type: ignore[attr-defined]
-    return Server(
+    return (DisplacementServer if options.local_steps > 1 else Server)(
         x,
         rule,
         stepper,
-        lr=math.nan if options.lr is None else options.lr,  # the user's optimizer has its own
+        lr=_lr(options),
         schedule=spec.schedule(),
         workers=options.workers,
         aggregate=options.aggregate,
         jobs_per_epoch=spec.budget.jobs_per_epoch,
-        max_norm=options.clip_grad_norm if options.row.job == "gradient" else None,
-        codec=spec.codec,
+        max_norm=None if options.steps_locally else options.clip_grad_norm,
+        codec=spec.read_codec,
         shard_memory=ShardMemory(list(map(len, spec.sampler.shards)), len(x.marks))
         if options.row.is_automatic and spec.own_rows
         else None,
     )
 
 
-def build_coordinator(spec: Spec) -> Coordinator:
+def build_coordinator(spec: Spec, spare: Sequence[int] = ()) -> Coordinator:
+    """`spare` is from `Spec.spare_slots`."""
     options, jobs_per_epoch = spec.options, spec.budget.jobs_per_epoch
     # Checkpoints by the wall clock are the recorder's to ask for.
     span = None if options.checkpoint_every in ("auto", "never") else parse_span(options.checkpoint_every)
     checkpoints = Interval(span, jobs_per_epoch) if span and span.unit != "seconds" else None
     evaluations = Interval(parse_span(options.eval_every), jobs_per_epoch)
-    return Coordinator(_scheduler(spec), spec.budget, evaluations, checkpoints, lends_workers=not options.in_process)
+    scheduler = _scheduler(spec, spare)
+    pipeline = Pipeline(scheduler, is_timed=options.pipeline == "auto") if spare else None
+    return Coordinator(scheduler, spec.budget, evaluations, checkpoints, not options.in_process, pipeline)
 
 
 def build_rules(spec: Spec) -> tuple[Rule, Rule]:
@@ -96,8 +93,10 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
                 f"under con or incon with whole writes, and not this {found}; "
                 "leave --rule out, and --algorithm auto chooses one that fits"
             )
-        if stepper:
-            stepper.steered_by = rule  # type: ignore[attr-defined]
+    if stepper and spec.options.local_steps > 1:
+        stepper.rule = rule  # type: ignore[attr-defined]
+    elif stepper and isinstance(rule, Overlap):
+        stepper.steered_by = rule  # type: ignore[attr-defined]
     elif stepper and overrides(rule, "step"):
         raise InputError(f"{type(rule).__name__} has a step of its own, so it takes no optimizer, SMG or --write")
     return (stepper, stepper) if isinstance(stepper, writes.GrantedWrites) else (rule, stepper or rule)
@@ -107,25 +106,53 @@ def can_steer(options: Options, optimizer: Any) -> bool:
     """Whether the overlap rule knows the run's step. `optimizer` is the user's own, or None."""
     if options.row.rule != "optimizer" or options.write != "all":
         return False
-    if optimizer is None:
+    if optimizer is None or options.local_steps > 1:
         return True
     from psgd.pytorch import steering
 
     return steering.can_steer(optimizer)
 
 
-def _scheduler(spec: Spec) -> Scheduler:
+def _lr(options: Options) -> float:
+    return math.nan if options.lr is None else options.lr  # the user's optimizer has its own
+
+
+def _epoch_worker(spec: Spec, gradients: Worker) -> JobWorker:
+    from psgd.core.epoch_worker import EpochWorker  # these load Numba
+    from psgd.problems.compiled_epochs import compiled_epoch
+
+    options, lr, schedule = spec.options, _lr(spec.options), spec.schedule()
+    compiled = None if options.clip_grad_norm else compiled_epoch(spec.problem)
+    return EpochWorker(
+        gradients, spec.objective.state.layout, options.beta, lambda epoch: lr * schedule(epoch, epoch),
+        options.clip_grad_norm, compiled,
+    )  # fmt: skip
+
+
+def _local_steps(spec: Spec, gradients: Worker, optimizer_log: Iterator[Any] | None) -> JobWorker:
+    options, state, rule = spec.options, spec.objective.state, LocalRule()
+    if not options.plain_sgd:
+        from psgd.pytorch.local_optimizer import JobOptimizer
+        from psgd.pytorch.optimizer_rule import stepper_for
+
+        rule = stepper_for(JobOptimizer, options, state, spec.optimizer)
+        if optimizer_log:
+            rule.follow(optimizer_log)
+    return LocalSteps(gradients, state.layout, rule, _lr(options), options.clip_grad_norm, options.local_steps)
+
+
+def _scheduler(spec: Spec, spare: Sequence[int]) -> Scheduler:
     options = spec.options
     shape = (options.workers, options.aggregate, spec.own_rows)
     if options.synchronous and spec.own_rows:
         return RoundScheduler(options.workers)
     if options.max_delay is None:
-        return Scheduler(*shape)
+        return Scheduler(*shape, spare)
     # Imposed delays come one job at a time, so nothing is dropped, but a read past the bound never starts.
     if options.delay or (options.on_stale == "drop" and not options.synchronous):
-        return DropScheduler(*shape, options.max_delay)
+        return DropScheduler(*shape, options.max_delay, spare)
     # A read of the shared iterate may miss the writes that other workers have been granted and not yet made.
-    return WaitScheduler(*shape, options.max_delay, lag=options.workers * (options.row.read == "shared"))
+    return WaitScheduler(*shape, options.max_delay, options.workers * (options.row.read == "shared"), spare)
 
 
 def _optimizer(spec: Spec) -> Rule | None:
@@ -136,9 +163,12 @@ def _optimizer(spec: Spec) -> Rule | None:
         return writes.PartialWrite(writes.random_coordinate(spec.layout.dimension, options.seed))
     if options.plain_sgd:
         return None
-    from psgd.pytorch.optimizer_rule import stepper_for
+    from psgd.pytorch.local_optimizer import SchedulerKeeper
+    from psgd.pytorch.optimizer_rule import TorchOptimizer, stepper_for
 
-    return stepper_for(options, spec.objective.state, spec.optimizer)
+    return stepper_for(
+        SchedulerKeeper if options.local_steps > 1 else TorchOptimizer, options, spec.objective.state, spec.optimizer
+    )
 
 
 def _smg(spec: Spec) -> Rule:

@@ -1,19 +1,22 @@
 """A run's spec: all that is settled before it starts. Each role is built from it, by `builders`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from psgd.core.codecs import CODECS, Codec
+from psgd.core.codecs import CODECS, EXACT, Codec, Integers
 from psgd.core.job import Topology
 from psgd.core.layout import Layout
 from psgd.core.limits import Budget
+from psgd.core.local_steps import SETTINGS_PER_TENSOR
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams
 from psgd.core.sampling import Sampler
 from psgd.core.step_sizes import Schedule, after_knee, schedule
-from psgd.core.worker_times import WorkerTimes, recorded_times, worker_times
+from psgd.core.worker_times import WorkerTimes, recorded_times, summed, worker_times
 from psgd.errors import InputError
 from psgd.host.provenance import versions
 from psgd.options.declared import Options
@@ -36,7 +39,9 @@ class Spec:
     @cached_property
     def layout(self) -> Layout:
         own = self.objective.state.layout
-        return own.with_extras(own.dimension) if self.options.local_epochs else own  # the momentum travels too
+        if self.options.local_steps > 1:
+            return own.for_local_steps(settings=1 + SETTINGS_PER_TENSOR * len(own.parameters))
+        return own.for_local_steps(extras=own.dimension) if self.options.local_epochs else own  # with the momentum
 
     @cached_property
     def blocks(self) -> list[slice]:
@@ -45,7 +50,27 @@ class Spec:
 
     @cached_property
     def codec(self) -> Codec:
-        return CODECS[self.options.wire]()
+        return CODECS[self.options.wire](self.options.seed)
+
+    @property
+    def read_codec(self) -> Codec:
+        """What rounds a read that travels whole. Under the integer codecs none does."""
+        return EXACT if self.change_codec else self.codec
+
+    @property
+    def change_codec(self) -> Integers | None:
+        """If a read travels as its change from the worker's last."""
+        return self.codec if isinstance(self.codec, Integers) else None
+
+    def spare_slots(self, distant: Iterable[int]) -> list[int]:
+        """Those of the workers that can hold a second job. The `distant` ones are across a link."""
+        options, workers = self.options, self.options.workers
+        if options.pipeline == "on":
+            return [workers + worker for worker in range(workers)]
+        spare = [workers + worker for worker in distant]
+        has_room = options.max_delay is None or (options.max_delay + 1) * options.aggregate >= workers + len(spare)
+        # One worker keeps to the weights of a plain loop.
+        return spare if options.pipeline == "auto" and options.row.is_automatic and has_room and workers > 1 else []
 
     @property
     def topology(self) -> Topology:
@@ -63,12 +88,13 @@ class Spec:
     @cached_property
     def budget(self) -> Budget:
         options = self.options
+        jobs: int | Fraction = len(self.sampler.shards) if options.local_epochs else sum(self.sampler.batches)
         return Budget(
             updates=options.updates,
             epochs=options.epochs,
             seconds=options.seconds,
             aggregate=options.aggregate,
-            jobs_per_epoch=len(self.sampler.shards) if options.local_epochs else sum(self.sampler.batches),
+            jobs_per_epoch=Fraction(jobs, options.local_steps) if options.local_steps > 1 else jobs,
             fence_each_epoch=options.row.fence == "epoch",
         )
 
@@ -96,12 +122,13 @@ class Spec:
         return lambda version, epoch: by_epoch(epoch, epoch)
 
     def worker_times(self, stream: int) -> WorkerTimes | None:
-        given = self.options.worker_time
+        """Of whole jobs. A simulation's gradients take a second each, unless `--worker-time` says otherwise."""
+        given, steps = self.options.worker_time or ("1" if self.options.simulate else None), self.options.local_steps
         if given is None:
             return None
         if not given.startswith("ledger:"):
-            return worker_times(given, Streams(self.options.seed, Purpose.WORKER_TIME).at(stream))
-        recorded = load_run(run_named_by(given.removeprefix("ledger:")).path).job_seconds()
+            return summed(worker_times(given, Streams(self.options.seed, Purpose.WORKER_TIME).at(stream)), steps)
+        recorded = load_run(run_named_by(given.removeprefix("ledger:")).path).gradient_seconds()
         if not recorded:
             raise InputError(f"--worker-time {given}: that run applied no gradient")
-        return recorded_times(recorded)
+        return summed(recorded_times(recorded), steps)

@@ -18,7 +18,7 @@ Action = tuple[int, Any]  # a kind, and what follows it here
     UPDATE,  # the ledger's rows since the last one: the open update is made
     DISCARD,  # nothing: the open update is given up
     RECORD,  # rows for the ledger
-    EVALUATE,  # (version, worker or None): the weights are measured as they are now
+    EVALUATE,  # (version, slot or None): the weights are measured as they are now
     REPORT,  # (row of metrics.csv, whether the rules may see it)
     SAVE,  # the coordinator's state, for a checkpoint
 ) = range(9)
@@ -36,7 +36,7 @@ class Workers(Protocol):
     def vectors(self, job: Job) -> tuple[Vector, Vector]:
         """A computed job's result and its read."""
 
-    def evaluate(self, version: int, worker: int | None) -> None: ...
+    def evaluate(self, version: int, slot: int | None) -> None: ...
 
 
 class Journal:

@@ -1,10 +1,12 @@
 """How a vector's values travel, by `--wire`.
 
-Every worker rounds its read and its result as the codec would, whatever its transport. So a job's result does not
-depend on who runs it, and the simulator and replay see what a cluster saw.
+Where nothing travels, as in shared memory, the simulator and replay, values are rounded as their trip would round
+them. So a job's result does not depend on who runs it.
 """
 
 import numpy as np
+
+from psgd.core.randomness import Purpose, Streams
 
 _AT_ONCE = 1 << 16
 
@@ -21,18 +23,20 @@ class Codec:
 
     is_exact = True
 
+    def nbytes(self, values: np.ndarray) -> int:
+        return values.nbytes
+
     def room_for(self, values: np.ndarray) -> np.ndarray:
-        """Bytes that are enough for any encoding of these values."""
-        return values.view(np.uint8)
+        """The bytes that these values are encoded into, and decoded from."""
+        return values.view(np.uint8) if self.is_exact else np.empty(self.nbytes(values), np.uint8)
 
-    def encode(self, values: np.ndarray, room: np.ndarray) -> int:
-        """Returns how many of the room's bytes to send."""
-        return len(room)
-
-    def decode(self, received: np.ndarray, values: np.ndarray) -> None:
+    def encode(self, values: np.ndarray, room: np.ndarray, job: int) -> None:
         pass
 
-    def round(self, values: np.ndarray) -> None:
+    def decode(self, room: np.ndarray, values: np.ndarray) -> None:
+        pass
+
+    def round(self, values: np.ndarray, job: int = 0) -> None:
         """Change the values as their trip would."""
 
 
@@ -42,21 +46,96 @@ class Bfloat16(Codec):
     def __init__(self) -> None:
         self._dtype = bfloat16()
 
-    def room_for(self, values: np.ndarray) -> np.ndarray:
-        return np.empty(len(values), self._dtype).view(np.uint8)
+    def nbytes(self, values: np.ndarray) -> int:
+        return 2 * len(values)
 
-    def encode(self, values: np.ndarray, room: np.ndarray) -> int:
+    def encode(self, values: np.ndarray, room: np.ndarray, job: int) -> None:
         np.copyto(room.view(self._dtype), values, "unsafe")
-        return len(room)
 
-    def decode(self, received: np.ndarray, values: np.ndarray) -> None:
-        np.copyto(values, received.view(self._dtype), "unsafe")
+    def decode(self, room: np.ndarray, values: np.ndarray) -> None:
+        np.copyto(values, room.view(self._dtype), "unsafe")
 
-    def round(self, values: np.ndarray) -> None:
+    def round(self, values: np.ndarray, job: int = 0) -> None:
         for start in range(0, len(values), _AT_ONCE):
             part = values[start : start + _AT_ONCE]
             part[:] = part.astype(self._dtype)
 
 
+class Integers(Codec):
+    """A scale for each block, in the values' own type, and then a whole number of `bits` for each value.
+
+    A result is rounded up or down at random, by the job's number, so that it is right on average. Weights would be
+    spoilt by so few bits, so a read travels as its change instead: see `HeldCopies`.
+    """
+
+    is_exact = False
+
+    def __init__(self, bits: int, seed: int) -> None:
+        from psgd.core import codec_kernels  # it loads Numba
+
+        self._kernels, self._seeds = codec_kernels, Streams(seed, Purpose.WIRE)
+        self._block, self._width = codec_kernels.BLOCK, codec_kernels.BLOCK * bits // 8  # in values, and in bytes
+
+    def nbytes(self, values: np.ndarray) -> int:
+        return -(-len(values) // self._block) * (values.itemsize + self._width)
+
+    def room_for(self, values: np.ndarray) -> np.ndarray:
+        self.round(values[:0])  # the kernels are loaded now, before the clock starts
+        return super().room_for(values)
+
+    def encode(self, values: np.ndarray, room: np.ndarray, job: int) -> None:
+        self._encode(values, values[:0], room, self._seeds.small_seed(job))
+
+    def decode(self, room: np.ndarray, values: np.ndarray) -> None:
+        self._kernels.decode(*self._parts(room, values), False, values)
+
+    def round(self, values: np.ndarray, job: int = 0) -> None:
+        self.encode(values, room := np.empty(self.nbytes(values), np.uint8), job)
+        self.decode(room, values)
+
+    def encode_change(self, values: np.ndarray, held: np.ndarray, room: np.ndarray) -> None:
+        """To the nearest, since the next change makes good what this one misses."""
+        self._encode(values, held, room, 0)
+
+    def add_change(self, room: np.ndarray, held: np.ndarray) -> None:
+        self._kernels.decode(*self._parts(room, held), True, held)
+
+    def _encode(self, values: np.ndarray, held: np.ndarray, room: np.ndarray, seed: int) -> None:
+        block = np.empty(self._block, values.dtype)
+        self._kernels.encode(values, held, seed, block, block.view(f"u{block.itemsize}"), *self._parts(room, values))
+
+    def _parts(self, room: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        edge = -(-len(values) // self._block) * values.itemsize
+        return room[:edge].view(values.dtype), room[edge:].reshape(-1, self._width)
+
+
+class HeldCopies:
+    """The server's record of the weights that each worker holds, where reads travel as changes.
+
+    All start as the iterate, when a run starts or resumes. A read moves its worker's copy by the coded difference
+    from the iterate, so errors do not add up. A second read of one version moves nothing, which makes a copy depend
+    on the ledger's read versions alone.
+    """
+
+    def __init__(self, codec: Integers, values: np.ndarray, version: int) -> None:
+        self._codec, self._first = codec, (values.copy(), version)
+        self._held: dict[int, tuple[np.ndarray, int]] = {}
+
+    def read(self, worker: int, version: int, values: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """Turn that version's `values` into what the worker will see, and return the part of `room` to send."""
+        held, held_version = self._held.get(worker) or (self._first[0].copy(), self._first[1])
+        if version != held_version:
+            self._codec.encode_change(values, held, room)
+            self._codec.add_change(room, held)
+        self._held[worker], values[:] = (held, version), held
+        return room if version != held_version else room[:0]
+
+
 EXACT = Codec()
-CODECS: dict[str, type[Codec]] = {"exact": Codec, "bfloat16": Bfloat16}
+# From the run's seed.
+CODECS = {
+    "exact": lambda seed: EXACT,
+    "bfloat16": lambda seed: Bfloat16(),
+    "int8": lambda seed: Integers(8, seed),
+    "int4": lambda seed: Integers(4, seed),
+}

@@ -11,7 +11,9 @@ from typing import Any
 from psgd.core.actions import COMPUTE, DISCARD, EVALUATE, READ, RECORD, REPORT, SAVE, TAKE, UPDATE, Action, LedgerRow
 from psgd.core.job import APPLIED, DROPPED, LOST, Job
 from psgd.core.limits import Budget, Interval
+from psgd.core.pipeline import Pipeline
 from psgd.core.scheduler import Scheduler
+from psgd.core.time_sheet import TimeSheet
 
 FINISHED, STOPPED, DIVERGED, INTERRUPTED, FAILED = "finished", "stopped", "diverged", "interrupted", "failed"
 
@@ -24,6 +26,7 @@ class Coordinator:
         evaluations: Interval,
         checkpoints: Interval | None,
         lends_workers: bool,
+        pipeline: Pipeline | None = None,
     ) -> None:
         """Under `lends_workers` an evaluation occupies a worker, until the runtime reports it `returned`."""
         self._scheduler, self._budget, self._lends_workers = scheduler, budget, lends_workers
@@ -31,7 +34,8 @@ class Coordinator:
         self.status: str | None = None  # set once no more updates will be made
         self.reason = ""
         self.train_seconds = 0.0
-        self.waited = [0.0] * scheduler.workers
+        self.sheet, self._pipeline = TimeSheet(scheduler.workers), pipeline
+        self._last_round = -math.inf  # when every free worker was last offered a job
         self._applied = 0  # jobs in the updates made so far
         self._deadline = math.inf if budget.seconds is None else budget.seconds
         self._ending: str | None = None  # the status to end with at the fence
@@ -57,8 +61,13 @@ class Coordinator:
             return False
         return self.status in (INTERRUPTED, FAILED) or (self._last_evaluated == self.version and not self._rows)
 
+    @property
+    def next_due(self) -> float:
+        """When `hand_out` may have a job to start, although nothing has arrived."""
+        return self._pipeline.next_due if self._pipeline and self.status is None else math.inf
+
     def begin(self) -> list[Action]:
-        self._free_since = [self.train_seconds] * self._scheduler.workers
+        self.sheet.start(self.train_seconds)
         for interval in filter(None, (self._evaluations, self._checkpoints)):
             interval.due(self.version, self._applied, self.train_seconds)
         self._move_fence()
@@ -68,21 +77,33 @@ class Coordinator:
         """Start a job on each worker that is free, or on `most`. `visible` is as in `Scheduler.start`."""
         scheduler, actions = self._scheduler, self.stop(FINISHED) if now >= self._deadline else []
         if self.status is not None:
-            if scheduler.free and (closing := self._evaluate() if not self.done else []):
+            if self._has_taker(-math.inf) and (closing := self._evaluate() if not self.done else []):
                 self._closing = self.version
                 actions += closing
             return actions
-        while most and scheduler.free and (job := scheduler.start(visible)):
-            job.started = now
-            if now > self._free_since[job.worker]:
-                self.waited[job.worker] += now - self._free_since[job.worker]
+        sheet, pipeline = self.sheet, self._pipeline
+        while most and (pipeline.has_taker(now) if pipeline else scheduler.free) and (job := scheduler.start(visible)):
+            job.started, free_since = now, sheet.last_answers[job.worker]
+            if pipeline and pipeline.out[job.worker]:
+                sheet.pipelined += 1
+            elif now > free_since:
+                sheet.waited[job.worker] += now - free_since
+                if free_since <= self._last_round:
+                    sheet.bound += now - free_since
+            if pipeline:
+                pipeline.started(job)
             actions.append((READ, job))
             most -= 1
+        if most:
+            self._last_round = now
         return actions
 
     def arrived(self, job: Job, now: float) -> list[Action]:
         """A job that has no `samples` yet is asked for by COMPUTE, if and when it is needed."""
-        job.arrived = self._free_since[job.worker] = now
+        job.arrived = self.sheet.last_answers[job.worker] = now
+        self.sheet.computing += job.seconds
+        if self._pipeline:
+            self._pipeline.arrived(job)
         return self._apply(self._scheduler.arrive(job), now, [])
 
     def computed(self, job: Job, now: float) -> list[Action]:
@@ -94,6 +115,8 @@ class Coordinator:
 
     def lost(self, job: Job, now: float) -> list[Action]:
         """Its worker does not answer."""
+        if self._pipeline:
+            self._pipeline.fell_silent(job.worker)
         if job not in self._scheduler.undecided:
             return []
         self._scheduler.lose(job)
@@ -102,10 +125,15 @@ class Coordinator:
             self._open.append(row)
         return self._apply(self._scheduler.next_held(), now, [] if self._open else [(RECORD, [row])])
 
-    def returned(self, worker: int, now: float) -> None:
-        """From an evaluation."""
-        self._free_since[worker] = max(now, self._free_since[worker])
-        self._scheduler.give_back(worker)
+    def returned(self, slot: int, now: float, seconds: float = 0.0) -> None:
+        """From an evaluation that took so many seconds."""
+        worker = slot % self._scheduler.workers
+        if self.status is None:
+            self.sheet.last_answers[worker] = now
+            self.sheet.evaluating += seconds
+        self._scheduler.give_back(slot)
+        if self._pipeline:
+            self._pipeline.returned(worker)
 
     def evaluated(self, version: int, metrics: dict[str, float] | None) -> list[Action]:
         """`metrics` is None for an evaluation that was given up. Rows are reported in order of version."""
@@ -153,7 +181,7 @@ class Coordinator:
         rows = [(job, version, LOST if outcome == APPLIED else outcome, when) for job, version, outcome, when in opened]
         for job in list(scheduler.undecided):
             if not math.isnan(job.arrived):
-                scheduler.give_back(job.worker)
+                scheduler.give_back(job.slot)
             scheduler.lose(job)
             rows.append((job, self.version, LOST, now))
         return [(DISCARD, None), (RECORD, rows)]
@@ -163,7 +191,7 @@ class Coordinator:
         return {
             "scheduler": self._scheduler.save_state(),
             "seconds": max(self.train_seconds, self._halted_at),  # no earlier than the ledger's last row
-            "waited": list(self.waited),
+            **self.sheet.save_state(),
             # An evaluation that is still out is made again after a resume.
             "last_evaluated": -1 if self._rows else self._last_evaluated,
         }
@@ -172,7 +200,10 @@ class Coordinator:
         self._scheduler.load_state(jobs := state["scheduler"])
         self._applied = jobs["next"] - len(jobs["unapplied"])
         self.train_seconds, self._last_evaluated = state["seconds"], state["last_evaluated"]
-        self.waited[: len(state["waited"])] = state["waited"]
+        self.sheet.load_state(state)
+
+    def _has_taker(self, now: float) -> bool:
+        return self._pipeline.has_taker(now) if self._pipeline else bool(self._scheduler.free)
 
     def _apply(self, job: Job | None, now: float, actions: list[Action]) -> list[Action]:
         """`job` has joined the open update, and held ones may follow."""
@@ -223,6 +254,9 @@ class Coordinator:
         if self._last_evaluated == (version := self.version):
             return []
         self._last_evaluated = version
-        epoch = self._applied / self._budget.jobs_per_epoch
+        epoch = float(self._applied / self._budget.jobs_per_epoch)
         self._rows[version] = {"version": version, "epoch": epoch, "seconds": self.train_seconds}
-        return [(EVALUATE, (version, self._scheduler.borrow_worker() if self._lends_workers else None))]
+        slot = self._scheduler.borrow_slot() if self._lends_workers else None
+        if self._pipeline and slot is not None:
+            self._pipeline.lent(slot % self._scheduler.workers)
+        return [(EVALUATE, (version, slot))]

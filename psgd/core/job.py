@@ -1,4 +1,4 @@
-"""A job: one gradient, or one local epoch, handed to one worker; and which rank that worker is."""
+"""A job: one gradient, or several local steps, handed to one worker; and which rank that worker is."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,8 +10,8 @@ class Job:
     """One attempt at a job. A dropped or lost job is handed out again with the same number and turn."""
 
     __slots__ = (
-        "arrival", "arrived", "block_versions", "loss", "number", "read_version",
-        "samples", "share", "snapshots", "started", "ticket", "turn", "worker",
+        "arrival", "arrived", "block_versions", "early", "loss", "number", "read_version",
+        "samples", "seconds", "share", "slot", "snapshots", "started", "ticket", "turn", "worker",
     )  # fmt: skip
 
     # The scheduler's own: the job's place in the queue of updates, and in the order of arrivals.
@@ -20,13 +20,15 @@ class Job:
     # An in-process runtime keeps here what the job read, until it computes the result.
     snapshots: list[Any]
 
-    def __init__(self, number: int, turn: int, worker: int, read_version: int) -> None:
+    def __init__(self, number: int, turn: int, worker: int, read_version: int, slot: int = 0) -> None:
         self.number = number  # selects the random stream
         self.turn = turn  # selects the rows: the job's place among the batches of its shard
         self.worker = worker
+        self.slot = slot  # where its read and its result lie; see `Scheduler`
         self.read_version = read_version
         self.block_versions: list[int] | None = None  # of an inconsistent read
-        self.started = 0.0
+        # The last two are its worker's: how long it computed, and how long the read had been waiting there.
+        self.started = self.seconds = self.early = 0.0
         self.arrived = self.loss = self.share = _UNKNOWN  # the last is the part of its step that a rule let it make
         self.samples = 0  # until it is computed
 

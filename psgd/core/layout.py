@@ -1,6 +1,7 @@
 """The flat memory that weights and results live in.
 
     values   = parameters, then extras   one dtype; what rules and averaging work on
+    settings                             reads only: the step sizes for a job of local steps
     buffers                              raw bytes; an applied job overwrites those that it changed
     averages                             running averages; an applied job continues them
     counters                             an applied job adds its increments
@@ -67,6 +68,7 @@ class Layout:
         marks: int = 0,
         extras: int = 0,
         overwrites_unchanged: bool = False,
+        settings: int = 0,
     ) -> None:
         self.parameters, self.buffers, self.counters = tuple(parameters), tuple(buffers), tuple(counters)
         self.averages, self.overwrites_unchanged = tuple(averages), overwrites_unchanged
@@ -75,6 +77,7 @@ class Layout:
         self.spans: dict[str, slice] = {}
         self.nbytes = 0
         self.value_region = self._place(parameters, spare=extras * self.dtype.itemsize)
+        self.settings_region = self._place((), spare=8 * settings)
         # Widest first, so that every segment is aligned to its own items without padding.
         self.buffer_region = self._place(sorted(buffers, key=lambda segment: -segment.dtype.itemsize))
         self.counter_regions = self._place_by_dtype(counters)
@@ -82,6 +85,9 @@ class Layout:
         self.mark_region = self._place((), spare=marks)
         self.count_region = self._place((), spare=8 if marks else 0)
         self.state_region = slice(self.buffer_region.start, self.mark_region.start)
+        # What travels as it is, beside the values.
+        self.rest_of_read = slice(self.settings_region.start, self.state_region.stop)
+        self.rest_of_result = slice(self.state_region.start, self.nbytes)
         self._decays = [
             self._per_element(dtype, lambda average: math.nan if average.decay is None else average.decay)
             for dtype in self.average_regions
@@ -118,8 +124,10 @@ class Layout:
         self.nbytes = aligned(end + spare)
         return slice(start, end + spare)
 
-    def with_extras(self, extras: int) -> "Layout":
-        return Layout(self.parameters, self.buffers, self.counters, self.averages, 0, extras, self.overwrites_unchanged)
+    def for_local_steps(self, extras: int = 0, settings: int = 0) -> "Layout":
+        """Such a job's result has no marks and no count."""
+        segments = self.parameters, self.buffers, self.counters, self.averages
+        return Layout(*segments, 0, extras, self.overwrites_unchanged, settings)
 
     def describe(self) -> dict[str, str]:
         """Each segment's dtype and shape by name, to tell one model from another."""
@@ -142,6 +150,7 @@ class Vector:
         self.values = self.raw[layout.value_region].view(layout.dtype)
         self.parameters = self.values[: layout.dimension]
         self.extras = self.values[layout.dimension :]
+        self.settings = self.raw[layout.settings_region].view(np.float64)
         self.buffers = self.raw[layout.buffer_region]
         self.counters = [self.raw[region].view(dtype) for dtype, region in layout.counter_regions.items()]
         self.averages = [self.raw[region].view(dtype) for dtype, region in layout.average_regions.items()]

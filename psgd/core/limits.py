@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from psgd.options.parsing import Span
 
@@ -14,7 +15,7 @@ class Budget:
     epochs: float | None
     seconds: float | None
     aggregate: int
-    jobs_per_epoch: int
+    jobs_per_epoch: int | Fraction  # a job of local steps runs on into the next epoch
     fence_each_epoch: bool = False
 
     def fence(self, version: int, applied: int) -> int:
@@ -23,7 +24,7 @@ class Budget:
         if self.updates is not None:
             fence = min(fence, applied + max(0, self.updates - version) * self.aggregate)
         if self.fence_each_epoch:
-            fence = min(fence, (applied // self.jobs_per_epoch + 1) * self.jobs_per_epoch)
+            fence = min(fence, int((applied // self.jobs_per_epoch + 1) * self.jobs_per_epoch))
         return fence
 
     def total_updates(self) -> int | None:
@@ -45,7 +46,7 @@ class Budget:
 class Interval:
     """Falls due once each time that a run passes a multiple of the span."""
 
-    def __init__(self, span: Span, jobs_per_epoch: int) -> None:
+    def __init__(self, span: Span, jobs_per_epoch: int | Fraction) -> None:
         self._length = span.length * (jobs_per_epoch if span.unit == "epochs" else 1)
         self._unit = ("updates", "epochs", "seconds").index(span.unit)
         self._next = self._length

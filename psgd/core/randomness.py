@@ -19,6 +19,7 @@ class Purpose(enum.IntEnum):
     WRITE = 5
     WORKER_TIME = 6
     DELAY = 7
+    WIRE = 8
 
 
 class Streams:

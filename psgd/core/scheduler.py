@@ -11,6 +11,8 @@ No job numbered `fence` or above starts. An update has `aggregate` results, exce
 before a fence may be short. A worker is free once its result has joined an update or been ignored,
 and free workers restart in the order in which their results arrived.
 
+Each job under way has a slot. Worker w has slot w, and if it can hold a second job, also slot w + workers.
+
 A result's delay is the version that it is applied to, minus the version that it read.
 `WaitScheduler` and `DropScheduler` never let that exceed `max_delay`.
 """
@@ -26,17 +28,16 @@ from psgd.core.job import Job
 class Scheduler:
     """Keeps no bound: every result joins the open update as it arrives."""
 
-    def __init__(self, workers: int, aggregate: int, own_rows: bool = False, depth: int = 1) -> None:
-        """A worker holds up to `depth` jobs at once, and stands in `free` once for each that it has room for."""
+    def __init__(self, workers: int, aggregate: int, own_rows: bool = False, spare: Sequence[int] = ()) -> None:
+        """`spare` has the second slots."""
         self.workers, self.aggregate = workers, aggregate
         self.version = 0
         self.filled = 0  # results in the open update
         self.fence = 0
         self.next_number = 0
         self.undecided: dict[Job, None] = {}  # in the order that they started
-        self.free = [
-            (place - workers * depth, place % workers) for place in range(workers * depth)
-        ]  # a heap, by arrival
+        slots = [*range(workers), *spare]
+        self.free = [(place - len(slots), slot) for place, slot in enumerate(slots)]  # a heap, by arrival
         self._arrivals = 0
         self._returned: deque[Job] = deque()  # to be handed out again
         self._put_off: list[Job] = []  # returned jobs that the fence has no room for
@@ -69,14 +70,17 @@ class Scheduler:
         again = self._job_to_repeat() if self._returned else None
         if again is None and self.next_number >= self.fence:
             return None
-        worker = again.worker if again and self._turns else self.free[0][1]
+        entry = self.free[0]
+        if again and self._turns:
+            entry = min(entry for entry in self.free if entry[1] % self.workers == again.worker)
+        worker = entry[1] % self.workers
         read_version = self.version if visible is None else visible(worker)
         if not self._may_start(read_version):
             return None
-        if worker == self.free[0][1]:
+        if entry is self.free[0]:
             heappop(self.free)
         else:
-            self.free.remove(min(entry for entry in self.free if entry[1] == worker))
+            self.free.remove(entry)
             heapify(self.free)
         if again:
             self._returned.remove(again)
@@ -87,7 +91,7 @@ class Scheduler:
             if self._turns:
                 turn = self._turns[worker]
                 self._turns[worker] += 1
-        job = Job(number, turn, worker, read_version)
+        job = Job(number, turn, worker, read_version, entry[1])
         self.undecided[job] = None
         self._book(job)
         return job
@@ -96,7 +100,7 @@ class Scheduler:
         """The job, if its result joins the open update now."""
         job.arrival = self._arrivals = self._arrivals + 1
         if job not in self.undecided:
-            heappush(self.free, (job.arrival, job.worker))
+            heappush(self.free, (job.arrival, job.slot))
             return None
         return self._accept(job) if self._has_place_for(job) else None
 
@@ -120,13 +124,18 @@ class Scheduler:
         self._returned += accepted
         self.filled = 0
 
-    def borrow_worker(self) -> int:
-        """Take a free worker for other work, until `give_back`."""
+    def borrow_slot(self) -> int:
+        """Take the first free one out of use, until `give_back`."""
         return heappop(self.free)[1]
 
-    def give_back(self, worker: int) -> None:
+    def borrow_slots_of(self, worker: int) -> list[int]:
+        slots = [slot for _, slot in self.free if slot % self.workers == worker]
+        self.free = sorted(entry for entry in self.free if entry[1] not in slots)
+        return slots
+
+    def give_back(self, slot: int) -> None:
         self._arrivals += 1
-        heappush(self.free, (self._arrivals, worker))
+        heappush(self.free, (self._arrivals, slot))
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates. Jobs under way are saved as not yet started."""
@@ -145,10 +154,10 @@ class Scheduler:
         self._returned.extend(Job(number, turn, worker, 0) for number, turn, worker in state["unapplied"])
 
     def _job_to_repeat(self) -> Job | None:
-        first = self.free[0][1]
+        first = self.free[0][1] % self.workers
         fresh_remain = self.next_number < self.fence
         if self._turns:
-            takers = {first} if fresh_remain else {worker for _, worker in self.free}
+            takers = {first} if fresh_remain else {slot % self.workers for _, slot in self.free}
             return next((job for job in self._returned if job.worker in takers), None)
         # A slow worker would get the same job back for ever, so it takes a fresh one, unless that
         # lets the backlog grow without limit.
@@ -161,7 +170,7 @@ class Scheduler:
         self._unbook(job)
         self.filled += 1
         self._just_dropped.discard(job.worker)
-        heappush(self.free, (job.arrival, job.worker))
+        heappush(self.free, (job.arrival, job.slot))
         return job
 
     def _may_start(self, read_version: int) -> bool:
@@ -186,13 +195,13 @@ class WaitScheduler(Scheduler):
     """
 
     def __init__(
-        self, workers: int, aggregate: int, own_rows: bool, max_delay: int, lag: int = 0, depth: int = 1
+        self, workers: int, aggregate: int, own_rows: bool, max_delay: int, lag: int = 0, spare: Sequence[int] = ()
     ) -> None:
         """`lag` is how far a read may usually trail the version without making its job wait."""
-        super().__init__(workers, aggregate, own_rows, depth)
+        super().__init__(workers, aggregate, own_rows, spare)
         self.max_delay = max_delay
         # The latest first ticket that still lets all workers start, so that each has the most time.
-        self._ticket = max(0, (max_delay - lag) * aggregate - workers * depth + 1)
+        self._ticket = max(0, (max_delay - lag) * aggregate - len(self.free) + 1)
         self._reserved: dict[int, int] = {}  # places, by update
         self._held: OrderedDict[Job, None] = OrderedDict()  # in order of arrival
         self._held_by_update: defaultdict[int, dict[Job, None]] = defaultdict(dict)
@@ -258,8 +267,8 @@ class WaitScheduler(Scheduler):
 class DropScheduler(Scheduler):
     """Keeps the bound without stalling a fast worker: a job is dropped once it could only arrive too late."""
 
-    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int, depth: int = 1) -> None:
-        super().__init__(workers, aggregate, own_rows, depth)
+    def __init__(self, workers: int, aggregate: int, own_rows: bool, max_delay: int, spare: Sequence[int] = ()) -> None:
+        super().__init__(workers, aggregate, own_rows, spare)
         self.max_delay = max_delay
         self._readers: defaultdict[int, dict[Job, None]] = defaultdict(dict)  # by version read
 

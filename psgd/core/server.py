@@ -12,6 +12,7 @@ shortens the step.
 import copy
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,10 @@ from psgd.core.step_sizes import Schedule
 
 
 class Server:
-    """`rule` corrects and scales each gradient, and `stepper`, which may be the same rule, makes the update."""
+    """`rule` corrects and scales each gradient, and `stepper`, which may be the same rule, makes the update.
+
+    `codec` is the one that rounds a read on its way.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class Server:
         schedule: Schedule,
         workers: int,
         aggregate: int,
-        jobs_per_epoch: int,
+        jobs_per_epoch: int | Fraction,
         max_norm: float | None = None,
         codec: Codec = EXACT,
         shard_memory: ShardMemory | None = None,

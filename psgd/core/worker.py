@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 import numpy as np
 
-from psgd.core.codecs import EXACT, Codec
+from psgd.core.codecs import Codec
 from psgd.core.layout import Vector
 from psgd.core.metrics import checked_metrics
 from psgd.core.objective import Engine, Objective, attributes_kept
@@ -16,19 +17,32 @@ from psgd.core.sampling import Sampler
 _EVALUATION_STREAM = 2**64 - 1
 
 
+class JobWorker(Protocol):
+    """What a runtime needs of a worker, whatever its kind of job."""
+
+    engine: Engine
+
+    def working(self, read: Vector, result: Vector) -> AbstractContextManager[None]: ...
+
+    def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]: ...
+
+    def evaluate(self, version: int) -> dict[str, float]: ...
+
+
 class Worker:
+    """Its job is one gradient."""
+
     def __init__(
         self,
         engine: Engine,
         sampler: Sampler,
         evaluation_rows: np.ndarray,
         seed: int,
-        codec: Codec = EXACT,
         brief_start: bool = False,
     ) -> None:
         """Under `brief_start` the evaluation of version 0 takes only a part of the test data."""
         self.engine, self.sampler = engine, sampler
-        self._evaluation_rows, self._codec, self._brief_start = evaluation_rows, codec, brief_start
+        self._evaluation_rows, self._brief_start = evaluation_rows, brief_start
         self._streams = Streams(seed, Purpose.JOB)
         self._own_rows = len(sampler.shards) > 1
 
@@ -46,11 +60,7 @@ class Worker:
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
-        if not self._codec.is_exact:
-            self._codec.round(self.read.values)
         loss = self.engine.gradient(rows, self._start_stream(number))
-        if not self._codec.is_exact:
-            self._codec.round(result.values)
         if result.has_state:
             result.state_since(self.read)
         return len(rows), result.loss_if_finite(loss)
@@ -84,6 +94,28 @@ class Worker:
             seed_global_generators(seed)
             self.engine.seed(seed)
         return self._streams.at(number)
+
+
+class RoundingWorker:
+    """Stands in for the trips of a read and a result that do not travel."""
+
+    def __init__(self, worker: JobWorker, read_codec: Codec, result_codec: Codec) -> None:
+        self.engine, self._worker = worker.engine, worker
+        self._read_codec, self._result_codec = read_codec, result_codec
+
+    def working(self, read: Vector, result: Vector) -> AbstractContextManager[None]:
+        self._read, self._result = read, result
+        self._result_codec.round(result.values[:0])  # its kernels are loaded now, before the clock starts
+        return self._worker.working(read, result)
+
+    def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
+        self._read_codec.round(self._read.values)
+        samples_and_loss = self._worker.compute(number, turn, worker)
+        self._result_codec.round(self._result.values, number)
+        return samples_and_loss
+
+    def evaluate(self, version: int) -> dict[str, float]:
+        return self._worker.evaluate(version)
 
 
 @contextmanager

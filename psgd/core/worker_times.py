@@ -64,3 +64,8 @@ def recorded_times(recorded: Sequence[Sequence[float]]) -> WorkerTimes:
         return (record[place % len(record)] for place in itertools.count(lap * 7919))
 
     return times
+
+
+def summed(times: WorkerTimes, steps: int) -> WorkerTimes:
+    """For jobs of so many gradients."""
+    return times if steps == 1 else lambda worker: map(sum, zip(*[times(worker)] * steps, strict=True))

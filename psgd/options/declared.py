@@ -47,6 +47,9 @@ class Options:
     workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
     batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
     aggregate: int = _option("method", 1, read.whole(1), "M", "gradients per update")
+    local_steps: int = _option(
+        "method", 1, read.whole(1, 10**6), "H", "a job is H steps of the optimizer on the worker, and one update"
+    )
     sampling: str = _choice(
         "method",
         ("rr", "iid", "so", "ig"),
@@ -118,11 +121,17 @@ class Options:
         "runtime", None, read.listed, "SPEC",
         "seconds per gradient: 0.1, 0.1,0.5, exponential:0.1, lognormal:0.1,1, pareto:0.1,2 or ledger:RUN",
     )  # fmt: skip
+    link: str | None = _option(
+        "runtime", None, read.link, "RATE[,LATENCY]", "the server's link in a simulation, such as 200mbit or 1gbit,5ms"
+    )
     worker_timeout: float | None = _option(
         "runtime", None, read.positive, "S", "give a job to another worker after S seconds (default: by pace)"
     )
     transport: str = _choice("runtime", ("auto", "messages"), "auto shares memory on the server's host")
-    wire: str = _choice("runtime", ("exact", "bfloat16"), "bfloat16 halves the traffic of reads and gradients")
+    wire: str = _choice(
+        "runtime", ("exact", "bfloat16", "int8", "int4"), "the numbers that reads and results travel as"
+    )
+    pipeline: str = _choice("runtime", ("auto", "on", "off"), "a worker gets its next job while it computes")
     restarts: int = _option("runtime", 3, read.whole(0), "n", "resume up to n times if a rank is killed")
     threads: int | None = _option(
         "runtime", None, read.whole(1, 4096), "n", "compute threads per worker (default: its share of cores)"
@@ -166,6 +175,10 @@ class Options:
     @property
     def local_epochs(self) -> bool:
         return self.row.job == "epoch"
+
+    @property
+    def steps_locally(self) -> bool:
+        return self.local_epochs or self.local_steps > 1
 
     @property
     def shuffling_momentum(self) -> bool:

@@ -154,6 +154,28 @@ def span(value: Any) -> str:
     return str(value)
 
 
+class Link(NamedTuple):
+    rate: float  # bytes a second, each way
+    latency: float  # seconds, one way
+
+
+def parse_link(spec: str) -> Link:
+    """The units are those of tc."""
+    number = r"\s*(\d+\.?\d*(?:e-?\d+)?)\s*"
+    match = re.fullmatch(rf"{number}([kmgt]?)bit(?:/s)?\s*(?:,{number}([mu]?)s\s*)?", spec.lower())
+    if match:
+        rate = float(match[1]) * 1000 ** "kmgt".find(match[2] or "-") * 1000 / 8
+        latency = float(match[3] or 0) * {"m": 1e-3, "u": 1e-6}.get(match[4], 1)
+        if 0 < rate < math.inf and latency < math.inf:
+            return Link(rate, latency)
+    raise Expected("a rate in kbit, mbit or gbit, with any latency after it, such as 200mbit or 1gbit,5ms")
+
+
+def link(value: Any) -> str:
+    parse_link(spec := listed(value))
+    return spec
+
+
 def build_from_spec(kind: str, spec: str, table: Mapping[str, Callable[..., Built]], *context: Any) -> Built:
     """Call what `table` lists under `NAME:1,KEY=2` as `table[NAME](*context, 1, KEY=2)`."""
     name, _, rest = spec.partition(":")

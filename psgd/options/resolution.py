@@ -23,6 +23,8 @@ def resolve(
     values = _fitting(check(defaults), given) | dict(given)
     if not any(name in values for name in LENGTHS):
         values["epochs"] = 1.0
+    if values.get("local_steps", 1) > 1:  # each late displacement would count in full
+        values.setdefault("algorithm", "auto")
     options = _options_of(values)
     is_a_study = options.delay or options.from_theorem or values.get("rule") or _drops_shards(options)
     if options.row.is_automatic and ((is_a_study and "algorithm" not in given) or values.get("rule") == "none"):
@@ -35,7 +37,8 @@ def resolve(
         return dataclasses.replace(options, aggregate=options.workers, max_delay=0)
     if "max_delay" not in values:
         options = dataclasses.replace(options, max_delay=_default_bound(options))
-    delay = min((options.workers - 1) / options.aggregate, math.inf if options.max_delay is None else options.max_delay)
+    jobs_out = options.workers * (2 if options.pipeline == "on" else 1)
+    delay = min((jobs_out - 1) / options.aggregate, math.inf if options.max_delay is None else options.max_delay)
     is_softened = options.row.is_automatic or options.delay or options.rule or options.optimizer != "sgd"
     if lr_delay and delay > lr_delay and options.lr and "lr" not in given and not is_softened:
         options = dataclasses.replace(options, lr=options.lr * lr_delay / delay)
@@ -144,7 +147,7 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
         refuse(given.get("beta", 0.5) != 0.5, f"--beta is SMG's momentum; {algorithm} takes --momentum")
     if options.local_epochs:
         refuse(options.rule, f"{algorithm} has no delay for a --rule to soften")
-        refuse(options.wire != "exact", f"{algorithm} sends weights back, which bfloat16 would spoil")
+        refuse(options.wire != "exact", f"{algorithm} sends weights back, which --wire {options.wire} would spoil")
         refuse((options.epochs or 0) % 1, f"{algorithm} runs whole epochs, not {options.epochs}")
     if options.delay:
         refuse(not options.simulate, "--delay needs --simulate; real delays come from the workers' speeds")
@@ -158,6 +161,29 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
         "auto gives every shard its weight, but --on-stale drop may drop all of a slow worker's gradients; "
         "use --on-stale wait, or --algorithm con --rule overlap",
     )
+    refuse(options.link and not options.simulate, "--link needs --simulate; a real run has the links that it has")
+    # These follow a worker's reads from job to job, so each read must be of one version, and no older than the last.
+    for is_asked, flag in (
+        (options.pipeline == "on", "--pipeline on"),
+        (options.wire in ("int8", "int4"), f"--wire {options.wire}"),
+        (options.link, "--link"),
+    ):
+        refuse(is_asked and options.row.read != "copy", f"{flag} needs consistent reads, which {algorithm} has not")
+        refuse(is_asked and options.delay, f"--delay imposes the delays, so leave it or {flag} out")
+    refuse(options.link and options.row.is_serial, f"{algorithm} has no server, and so no --link")
+    refuse(
+        options.pipeline == "on" and options.synchronous,
+        f"{algorithm} reads the weights only once the last round is applied; leave --pipeline out",
+    )
+    if options.local_steps > 1:
+        refuse(
+            options.row.rule != "optimizer",
+            f"--local-steps needs --algorithm auto, con, incon or sync, not {algorithm}",
+        )
+        refuse(options.write != "all", f"--local-steps moves all weights; leave --write {options.write} out")
+        refuse(
+            options.from_theorem, f"--lr-schedule {options.lr_schedule} is for jobs of one gradient, not --local-steps"
+        )
     if options.write != "all":
         refuse(options.row.read != "blocks", f"--write {options.write} needs --algorithm incon")
         refuse(not options.plain_sgd, f"--write {options.write} needs plain SGD, with no optimizer state")

@@ -46,7 +46,7 @@ class TorchEngine(Engine):
             self._loss.device = _gpu(place)
         self.device, self.evaluation_batch = str(self._loss.device), min(options.batch_size, data.samples)
         self._takes_shortcuts = place is not None and self._loss.device is CPU
-        self._is_counting = options.aggregate > 1 and not options.local_epochs  # only then has a job's count a use
+        self._is_counting = options.aggregate > 1 and not options.steps_locally  # only then has a job's count a use
         self._stack: LayerStack | None = None
         self._evaluation: Evaluation | None = None
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from psgd.pytorch.state import TorchState
 from psgd.pytorch.steering import Steering
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
+Kind = TypeVar("Kind", bound="TorchOptimizer")
+
 
 class TorchOptimizer(Rule):
     """Steps views of the flat vector. `update.factor` multiplies each group's own step size.
@@ -31,6 +33,8 @@ class TorchOptimizer(Rule):
     with the first version to use it. A replay follows that log and runs no scheduler, so
     it needs none of the user's functions, and does not depend on when an evaluation came back.
     """
+
+    _observations_lag = 0  # versions, until a change that an evaluation caused is first used
 
     def __init__(
         self,
@@ -101,10 +105,7 @@ class TorchOptimizer(Rule):
 
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         groups = self.optimizer.param_groups
-        while self._change is not None and self._change.get("version", 0) <= update.version:
-            for group, settings in zip(groups, self._change["groups"], strict=True):
-                group.update(optimizers.from_json(settings))
-            self._change = next(self._script, None)
+        self._follow_until(update.version)
         own = [group["lr"] for group in groups]
         if update.factor != 1:
             for group in groups:
@@ -140,7 +141,7 @@ class TorchOptimizer(Rule):
             if name is None:
                 raise InputError("ReduceLROnPlateau(mode='max') watches test_accuracy, which this problem lacks")
             self._scheduler.step(evaluation[name])
-            self._log_changes()
+            self._log_changes(self._version + self._observations_lag)
 
     def own_lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
@@ -175,6 +176,12 @@ class TorchOptimizer(Rule):
         self._epochs, self._epochs_observed = state.get("epochs_unobserved", 0), 0
         self.log.clear()
         while self._change is not None and self._change.get("version", 0) < self._version:  # the state has these
+            self._change = next(self._script, None)
+
+    def _follow_until(self, version: int) -> None:
+        while self._change is not None and self._change.get("version", 0) <= version:
+            for group, settings in zip(self.optimizer.param_groups, self._change["groups"], strict=True):
+                group.update(optimizers.from_json(settings))
             self._change = next(self._script, None)
 
     def _on_the_iterate(self) -> AbstractContextManager[None]:
@@ -229,16 +236,16 @@ class TorchOptimizer(Rule):
     def _step_scheduler(self, interval: str) -> None:
         if interval == self._interval and not isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step()
-            self._log_changes()
+            self._log_changes(self._version)
 
-    def _log_changes(self) -> None:
+    def _log_changes(self, version: int) -> None:
         before, self._logged = self._logged, optimizers.settings_of(self.optimizer)
         changes = [
             {key: value for key, value in new.items() if old.get(key) != value}
             for old, new in zip(before, self._logged, strict=True)
         ]
         if any(changes):
-            self.log.append({"version": self._version, "groups": changes})
+            self.log.append({"version": version, "groups": changes})
 
 
 def _own_state(scheduler: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -268,14 +275,12 @@ def trained_parameters(state: ModelState) -> list[nn.Parameter]:
     return state.flat.parameters if isinstance(state, TorchState) else [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
-def stepper_for(options: Options, state: ModelState, optimizer: Any) -> TorchOptimizer:
+def stepper_for(kind: type[Kind], options: Options, state: ModelState, optimizer: Any) -> Kind:
     """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""
     size, scheduler = state.layout.dimension, (options.lr_scheduler, options.lr_scheduler_interval)
     slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
     if optimizer is None:
-        return TorchOptimizer(
-            slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler
-        )
+        return kind(slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler)
     trainable = state.flat.parameters if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
     hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None
-    return TorchOptimizer(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)
+    return kind(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)

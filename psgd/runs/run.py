@@ -82,10 +82,13 @@ class Run:
         """What the run's checkpoint holds, if it has one. It may be older than the run's end."""
         return read_tree(self.folder.checkpoint)["state"] if self.folder.checkpoint.exists() else None
 
-    def job_seconds(self) -> list[list[float]]:
-        """How long each applied job took, for each worker that had one."""
+    def gradient_seconds(self) -> list[list[float]]:
+        """How long each applied job took over a gradient, for each worker that had one."""
         applied = self.ledger[self.ledger.outcome == APPLIED]
-        return [seconds.tolist() for _, seconds in (applied.arrived - applied.started).groupby(applied.worker)]
+        # A job that was pipelined began only when the one before it had ended.
+        began = np.fmax(applied.started, applied.arrived.groupby(applied.worker).shift())
+        each = (applied.arrived - began) / self.config["options"]["local_steps"]
+        return [seconds.tolist() for _, seconds in each.groupby(applied.worker)]
 
     def __repr__(self) -> str:
         return f"<psgd.Run {self.status}, {self.summary.get('updates', 0)} updates, in {self.path}>"

@@ -91,7 +91,9 @@ class RunWriter:
         }
         files.write_tree(self.folder.checkpoint, {"state": state, "tally": tally} | lengths, durable=True)
 
-    def summarise(self, status: str, reason: str, progress: dict[str, Any], waited: list[float]) -> dict[str, Any]:
+    def summarise(
+        self, status: str, reason: str, progress: dict[str, Any], waited: list[float], totals: dict[str, Any]
+    ) -> dict[str, Any]:
         tally, seconds = self.ledger.tally, progress["train_seconds"]
         applied = tally.outcomes.get(APPLIED, 0)
         metrics = {name: self.metrics.last[name] for name in self.metrics.columns[4:] if name in self.metrics.last}
@@ -108,6 +110,7 @@ class RunWriter:
             "max_delay_seen": tally.max_delay,
             "mean_delay": tally.total_delay / max(1, applied),
             **(self._shares(applied, seconds, waited) if self.ledger.has_shares and applied else {}),
+            **totals,
             "ledger_checksum": tally.checksum,
             "workers": [
                 {

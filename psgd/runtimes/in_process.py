@@ -6,11 +6,13 @@ So memory follows the versions that are still being read, and a dropped job cost
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from psgd.assembly.builders import build_worker
 from psgd.assembly.spec import Spec
+from psgd.core.codecs import HeldCopies
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
@@ -18,17 +20,31 @@ from psgd.host.allocator import keeping_freed_memory
 
 
 class LocalWorker:
-    def __init__(self, spec: Spec, server: Server) -> None:
-        self.server, self.worker = server, build_worker(spec)
+    def __init__(self, spec: Spec, server: Server, optimizer_log: Iterator[Any] | None = None) -> None:
+        self.server, self.worker = server, build_worker(spec, optimizer_log=optimizer_log)
         self.vectors = self._result, self._read = Vector(spec.layout), Vector(spec.layout)
         itemsize = spec.layout.dtype.itemsize
         self._later_blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in spec.blocks[1:]]
         self._snapshot, self._snapshot_version = server.x.raw, -1
+        self._spec = spec
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """From the server's state as it is now, which a resume has restored."""
+        codec, x = self._spec.change_codec, self.server.x
+        self._copies = codec and HeldCopies(codec, x.values, self.server.version)
+        self._room = self._spec.codec.room_for(x.values)
         with keeping_freed_memory(), self.worker.working(self._read, self._result):
             yield
+
+    def read(self, job: Job) -> int:
+        """Add to the job's snapshots what its worker would get now. Returns the bytes that the values would take."""
+        if not self._copies:
+            job.snapshots.append(self.snapshot())
+            return len(self._room)
+        job.snapshots.append(raw := self.server.x.raw.copy())
+        values = raw[self._spec.layout.value_region].view(self._spec.layout.dtype)
+        return len(self._copies.read(job.worker, self.server.version, values, self._room))
 
     def snapshot(self) -> np.ndarray:
         """The current version's bytes, copied once however many jobs read them."""

@@ -3,8 +3,9 @@
 import array
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,12 @@ class Replay:
             state.load(self._run.weights_like(own, initial=True))
             for stage, spec in zip(self._run.stages, self._specs, strict=True):
                 server = self._server(spec, server)
-                self._local, self._ranks, self._topology = LocalWorker(spec, server), stage["ranks"], spec.topology
+                self._local, self._ranks, self._topology = (
+                    LocalWorker(spec, server, self._optimizer_log()),
+                    stage["ranks"],
+                    spec.topology,
+                )
+                self._copying = ("messages", *["shared memory"] * (spec.options.pipeline == "on"))
                 executor = Executor(server, self, Journal())
                 length = stage["until_version"] - server.version if "until_version" in stage else None
                 with self._local.working(), Threads().restored() as self._threads:
@@ -55,12 +61,12 @@ class Replay:
             state.load(own)
 
     def read(self, job: Job) -> None:
-        job.snapshots.append(self._local.snapshot())
+        self._local.read(job)
 
     def compute(self, job: Job) -> None:
         recorded, rank = job.loss, min(self._topology.rank_of(job.worker), len(self._ranks) - 1)  # a simulation has one
         self._threads.use(self._ranks[rank]["threads"])
-        self._local.compute(job, reads_a_copy=self._ranks[rank].get("transport") == "messages")
+        self._local.compute(job, reads_a_copy=self._ranks[rank].get("transport") in self._copying)
         self._threads.use(self._ranks[0]["threads"])
         if self.first_different_job is None and _as_written(job.loss) != _as_written(recorded):
             self.first_different_job = job.number
@@ -68,13 +74,16 @@ class Replay:
     def vectors(self, job: Job) -> tuple[Vector, Vector]:
         return self._local.vectors
 
-    def evaluate(self, version: int, worker: int | None) -> None:
+    def evaluate(self, version: int, slot: int | None) -> None:
         raise AssertionError("a ledger has no evaluations")
+
+    def _optimizer_log(self) -> Iterator[Any] | None:
+        path = self._run.folder.optimizer_log
+        return read_json_lines(path) if path.exists() else None
 
     def _server(self, spec: Spec, earlier: Server | None) -> Server:
         folder, state = self._run.folder, earlier and earlier.save_state()
-        log = read_json_lines(folder.optimizer_log) if folder.optimizer_log.exists() else None
-        server = build_server(spec, optimizer_log=log)
+        server = build_server(spec, optimizer_log=self._optimizer_log())
         if state:
             server.load_state(state)
         elif folder.initial_optimizer.exists():
@@ -92,6 +101,7 @@ def _actions(ledger: Path, spec: Spec) -> Iterator[list[Action]]:
     updates = _updates(ledger, spec, turn_of)
     ahead: deque[list[Job]] = deque()
     reads: defaultdict[int, list[Action]] = defaultdict(list)
+    in_vain = _reads_in_vain(ledger) if spec.change_codec else lambda version: ()
     for version, last in enumerate(last_reader):
         while version + len(ahead) <= last:
             ahead.append(jobs := next(updates))
@@ -100,7 +110,22 @@ def _actions(ledger: Path, spec: Spec) -> Iterator[list[Action]]:
                 for read in _reads(job):
                     reads[read].append((READ, job))
         steps = [(kind, job) for job in ahead.popleft() for kind in (COMPUTE, TAKE)]
-        yield [*reads.pop(version, ()), *steps, (UPDATE, ())]
+        yield [*reads.pop(version, ()), *in_vain(version), *steps, (UPDATE, ())]
+
+
+def _reads_in_vain(ledger: Path) -> Callable[[int], Iterable[Action]]:
+    """By version, those of the jobs that were dropped or lost. They too moved the copies that their workers held."""
+    parts = [part.loc[part.outcome != APPLIED, ["read_version", "worker"]].to_numpy() for part in read_in_parts(ledger)]
+    rows = np.concatenate([np.zeros((0, 2), np.int64), *parts])
+    versions, workers = np.ascontiguousarray(rows[rows[:, 0].argsort()].T)
+
+    def reads(version: int) -> Iterator[Action]:
+        for worker in workers[slice(*versions.searchsorted([version, version + 1]))].tolist():
+            job = Job(0, 0, worker, version)
+            job.snapshots = []
+            yield READ, job
+
+    return reads
 
 
 def _as_written(loss: float) -> str:

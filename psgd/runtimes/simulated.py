@@ -1,6 +1,7 @@
 """The simulator: the real scheduler, server and worker, with arrivals from a heap of virtual times."""
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -15,9 +16,12 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
+from psgd.core.time_sheet import Traffic
+from psgd.options.parsing import Link, parse_link
 from psgd.options.resolution import imposed_delay
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.runtime import TICK, Execute, Runtime, Tick
+from psgd.runtimes.simulated_link import Direction, Event
 
 
 class Simulator(Runtime):
@@ -26,8 +30,8 @@ class Simulator(Runtime):
     def __init__(self, spec: Spec, coordinator: Coordinator, local: LocalWorker) -> None:
         self._coordinator, self._local, self._server = coordinator, local, local.server
         self._now, self._blocks = coordinator.train_seconds, len(spec.blocks)
-        times = spec.worker_times(coordinator.version) or (lambda worker: itertools.repeat(1.0))
-        self._times = [times(worker) for worker in range(spec.options.workers)]
+        times = spec.worker_times(coordinator.version)
+        self._times = [times(worker) for worker in range(spec.options.workers)] if times else []
         self._events: list[tuple[Any, ...]] = []
         self._order = itertools.count()  # events at one time happen in the order that they were made
         # What the last actions asked for.
@@ -59,8 +63,9 @@ class Simulator(Runtime):
                 settle(coordinator.arrived(job, self._now))
 
     def read(self, job: Job) -> None:
-        job.snapshots = [self._local.snapshot()]
-        heappush(self._events, (self._now + next(self._times[job.worker]), next(self._order), job))
+        job.snapshots, job.seconds = [], next(self._times[job.worker])
+        self._local.read(job)
+        heappush(self._events, (self._now + job.seconds, next(self._order), job))
 
     def compute(self, job: Job) -> None:
         self._wanted = job  # it shares its vectors with the evaluation, whose report comes first
@@ -68,7 +73,7 @@ class Simulator(Runtime):
     def vectors(self, job: Job) -> tuple[Vector, Vector]:
         return self._local.vectors
 
-    def evaluate(self, version: int, worker: int | None) -> None:
+    def evaluate(self, version: int, slot: int | None) -> None:
         self._evaluation = version, self._local.metrics(version)
 
     def snapshot(self, version: int) -> Vector:
@@ -92,23 +97,23 @@ class BlockwiseReads(Simulator):
     """Inconsistent reads: a job reads its blocks in order, evenly spread over its time."""
 
     def read(self, job: Job) -> None:
-        job.block_versions, job.snapshots = [], []
-        self._read_block(job, next(self._times[job.worker]))
+        job.block_versions, job.snapshots, job.seconds = [], [], next(self._times[job.worker])
+        self._read_block(job)
 
     def _next_arrival(self) -> Job | None:
         while self._events:
-            self._now, _, job, seconds = heappop(self._events)
+            self._now, _, job = heappop(self._events)
             if len(job.snapshots) == self._blocks:
                 return job
-            self._read_block(job, seconds)
+            self._read_block(job)
         return None
 
-    def _read_block(self, job: Job, seconds: float) -> None:
+    def _read_block(self, job: Job) -> None:
         assert job.block_versions is not None
         job.block_versions.append(self._server.version)
         job.snapshots.append(self._local.snapshot())
-        then = job.started + seconds * (len(job.snapshots) / self._blocks)
-        heappush(self._events, (then, next(self._order), job, seconds))
+        then = job.started + job.seconds * (len(job.snapshots) / self._blocks)
+        heappush(self._events, (then, next(self._order), job))
 
 
 class ImposedDelays(Simulator):
@@ -140,6 +145,50 @@ class ImposedDelays(Simulator):
         return self._server.version - min(int(next(self._delays)), len(self._history) - 1)
 
 
+class Networked(Simulator):
+    """Reads and results take time to cross the server's link, and a worker may hold two jobs."""
+
+    def __init__(self, spec: Spec, coordinator: Coordinator, local: LocalWorker) -> None:
+        super().__init__(spec, coordinator, local)
+        link = parse_link(spec.options.link) if spec.options.link else Link(math.inf, 0.0)
+        self._down, self._up = (Direction(link, self._at, then) for then in (self._deliver, self._arrive))
+        self._traffic = coordinator.sheet.traffic if spec.options.link else Traffic()
+        x = self._server.x
+        self._rest_of_read = len(x.raw[x.layout.rest_of_read])
+        self._result_bytes = spec.codec.nbytes(x.values) + len(x.raw[x.layout.rest_of_result])
+        self._busy_until = [0.0] * spec.options.workers
+        self._arrived: Job | None = None
+
+    def read(self, job: Job) -> None:
+        job.snapshots, job.seconds = [], next(self._times[job.worker])
+        self._traffic.sent += (nbytes := self._local.read(job) + self._rest_of_read)
+        self._down.send(self._now, job, nbytes)
+
+    def _at(self, when: float, event: Event) -> None:
+        heappush(self._events, (when, next(self._order), event))
+
+    def _deliver(self, job: Job, now: float) -> None:
+        job.early = max(0.0, self._busy_until[job.worker] - now)
+        self._busy_until[job.worker] = end = now + job.early + job.seconds
+        self._at(end, lambda now: self._up.send(now, job, self._result_bytes))
+
+    def _arrive(self, job: Job, now: float) -> None:
+        self._arrived = job
+        self._traffic.received += self._result_bytes
+        self._traffic.seconds += now - job.started - job.early - job.seconds
+
+    def _next_arrival(self) -> Job | None:
+        """Or none, if the coordinator has a job to start before then."""
+        self._arrived, due = None, self._coordinator.next_due
+        while not self._arrived and self._events:
+            if due < self._events[0][0]:
+                self._now = max(self._now, due)
+                break
+            self._now, _, event = heappop(self._events)
+            event(self._now)
+        return self._arrived
+
+
 class WallClock(Simulator):
     """No simulation at all: the one worker of a serial algorithm, timed as it runs."""
 
@@ -161,4 +210,6 @@ class WallClock(Simulator):
 def simulator_for(spec: Spec) -> type[Simulator]:
     if not spec.options.simulate:
         return WallClock
+    if spec.options.link or spec.options.pipeline == "on":
+        return Networked
     return ImposedDelays if spec.options.delay else BlockwiseReads if spec.blocks else Simulator

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,8 +30,11 @@ _CHECKPOINTS_SHARE = 0.01  # of the time, under auto
 class Recorder(Journal):
     """Opens the run folder, and on a resume restores the server and the `coordinator`. `record` then makes the run."""
 
-    def __init__(self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher) -> None:
-        self._spec, self._server, self._watcher, self.coordinator = spec, server, watcher, build_coordinator(spec)
+    def __init__(
+        self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher, spare: Sequence[int]
+    ) -> None:
+        self._spec, self._server, self._watcher = spec, server, watcher
+        self.coordinator = build_coordinator(spec, spare)
         out = spec.options.out or fresh_path(spec.name)
         self._logged: Any = server.stepper if spec.options.logs_optimizer else None  # a `TorchOptimizer`
         self._writer = RunWriter(RunFolder(out), spec.options.resume)
@@ -168,12 +171,14 @@ class Recorder(Journal):
         coordinator, server, writer = self.coordinator, self._server, self._writer
         progress = {
             "updates": server.version,
-            "epochs": server.applied / server.jobs_per_epoch,
+            "epochs": float(server.applied / server.jobs_per_epoch),
             "train_seconds": coordinator.train_seconds,
         }
+        options = self._spec.options
+        totals = {} if options.delay or options.row.is_serial else coordinator.sheet.totals()
         status = FAILED if outcome.status == REFUSED else outcome.status
         try:
-            summary = writer.summarise(status, outcome.reason, progress, coordinator.waited)
+            summary = writer.summarise(status, outcome.reason, progress, coordinator.sheet.waited, totals)
         except OSError as error:
             outcome = outcome if status == FAILED else failure(error, 0)
             mark_ended(str(writer.folder.path), FAILED, outcome.reason)

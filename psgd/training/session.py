@@ -28,7 +28,7 @@ from psgd.runtimes.mpi import roll_call, worker_loop
 from psgd.runtimes.mpi.connecting import connect
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import STOP
-from psgd.runtimes.mpi.remote_workers import BY_READ
+from psgd.runtimes.mpi.remote_workers import remote_workers_for
 from psgd.runtimes.mpi.world import Ended, World
 from psgd.runtimes.outcome import Outcome, failure, weights_to_keep
 from psgd.runtimes.watcher import Watcher
@@ -67,7 +67,7 @@ class Session:
         def steps() -> Outcome:
             loaded = self._load_everywhere(problem, self._on_main(read_options))
             config, outcome = self._on_main(lambda: lead(loaded))
-            self._world.together(lambda: None if self.is_main else self._follow(loaded, {}, config))
+            self._world.together(lambda: None if self.is_main else self._follow(loaded, options, config))
             outcome = outcome or self._train(config)
             keeps = name is None and self.is_main
             self.weights = self._world.broadcast(weights_to_keep(outcome, self.weights) if keeps else None)
@@ -84,8 +84,7 @@ class Session:
 
         def steps() -> Outcome:
             loaded = self._load_everywhere(problem, config["options"]) if isinstance(problem, str) else problem
-            own = dict(getattr(loaded, "defaults", None) or {}) | dict(objects) if self.is_main else {}
-            self._world.together(lambda: self._follow(loaded, own, config))
+            self._world.together(lambda: self._follow(loaded, objects, config))
             self._on_main(take_first_weights)
             return self._train(config)
 
@@ -157,9 +156,12 @@ class Session:
         return loaded[0]
 
     def _follow(self, problem: Any, objects: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """Make the leader's spec here. A worker needs none of the options that are Python objects."""
-        recorded = config["options"]
-        options = Options(**recorded | {key: value for key, value in objects.items() if is_object(recorded[key])})
+        """Make the leader's spec here. Of the options that are Python objects, a worker needs the optimizer at most."""
+        recorded, objects = config["options"], dict(getattr(problem, "defaults", None) or {}) | dict(objects)
+        needed = [*recorded] if self.is_main else ["optimizer"] * (recorded["local_steps"] > 1)
+        options = Options(
+            **recorded | {key: objects[key] for key in needed if key in objects and is_object(recorded[key])}
+        )
         self.spec = make_spec(problem, config["problem"], options, config["settings"])
         changed = changes_since(config, self.spec, "model")
         if changed := changed or differences(config["structure"], self.spec.objective.state.structure()):
@@ -188,8 +190,8 @@ class Session:
             if spec.options.in_process:
                 cleanup.enter_context(self._watcher.catching_signals())
                 return self._on_main(lambda: self._for_all(train_in_process(spec, config, self._watcher)))
-            link = connect(world, self._places, spec, cleanup)
             roll_call.share_weights(world, spec.objective.state)
+            link = connect(world, self._places, spec, cleanup)
             world.together(lambda: self._check_probe(config))
             cleanup.enter_context(self._watcher.catching_signals())
             ranks = world.together(lambda: self._get_ready(link, roles, cleanup))
@@ -213,7 +215,8 @@ class Session:
                 hooked.forbid_other_effects()
         else:
             workers_here = spec.topology.workers_among(roll_call.neighbours(self._places, rank))
-            roles.append(worker := build_worker(spec, workers_here.index(spec.topology.worker_at(rank))))
+            place = workers_here.index(spec.topology.worker_at(rank))
+            roles.append(worker := build_worker(spec, place, link.is_across_link))
             details = {"device": worker.engine.device, "transport": link.name}
             cleanup.enter_context(keeping_freed_memory())
             cleanup.enter_context(worker.working(link.read, link.result))
@@ -225,12 +228,12 @@ class Session:
     def _serve(self, link: Any, server: Server, config: dict[str, Any]) -> Outcome:
         spec, world = self.spec, self._world
         try:
-            recorder = Recorder(spec, server, config, self._watcher)
+            recorder = Recorder(spec, server, config, self._watcher, sorted(link.reads)[spec.options.workers :])
         except BaseException as error:
-            for worker in link.reads:
+            for worker in range(spec.options.workers):
                 link.send(worker, STOP)
             return failure(error, 0)
-        workers = BY_READ[spec.options.row.read](spec, recorder.coordinator, server, world, link, self._watcher.notice)
+        workers = remote_workers_for(spec)(spec, recorder.coordinator, server, world, link, self._watcher.notice)
         outcome = recorder.record(workers)
         PROCESS.absent |= workers.dismiss(in_haste=outcome.status not in (FINISHED, STOPPED))
         return outcome

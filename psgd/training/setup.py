@@ -74,7 +74,8 @@ def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Ou
     with Threads().restored() as threads, watcher.catching_signals():
         threads.use(count)
         ranks = [provenance.describe_rank(0, count, threads, device=local.worker.engine.device)]
-        recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher)
+        spare = spec.spare_slots(distant=range(spec.options.workers) if spec.options.link else ())
+        recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher, spare)
         with local.working():
             outcome = recorder.record(simulator_for(spec)(spec, recorder.coordinator, local))
     if isinstance(recorder.error, Exception) and not isinstance(recorder.error, WriteFailed):

@@ -39,7 +39,7 @@ class Drive:
                 job = self.rng.choice(list(scheduler.undecided))
                 scheduler.lose(job)
                 if job not in self.running:  # it was held, so its worker has answered already
-                    scheduler.give_back(job.worker)
+                    scheduler.give_back(job.slot)
                 self.settle(scheduler.next_held())
             else:
                 (job,) = self.rng.choices(self.running, [self.speeds[job.worker] for job in self.running])
@@ -72,7 +72,9 @@ def test_bound_is_kept_and_every_job_applied_once(policy, own_rows, losses, resu
         rng = random.Random(seed)
         workers, aggregate, max_delay = rng.randint(1, 9), rng.choice([1, 1, 2, 3, 7]), rng.choice([0, 1, 2, 3, 8, 20])
         speeds = [rng.choice([1, 1, 1, 0.2, 0.01]) for _ in range(workers)]
-        build = functools.partial(POLICIES[policy], workers, aggregate, own_rows, max_delay, depth=depth)
+        build = functools.partial(
+            POLICIES[policy], workers, aggregate, own_rows, max_delay, spare=range(workers, depth * workers)
+        )
         drive = Drive(build(), max_delay, rng, speeds, losses, depth, build if resumes else None)
         for fence in itertools.accumulate(rng.randint(1, 40) for _ in range(3)):
             drive.to(fence)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import psgd
-from psgd.runtimes.mpi import messages
+from psgd.runtimes.mpi import channel
 from tests.pytorch.models import blobs, small_cnn
 from tests.support import Counting, Line, Ones, applied, audit
 
@@ -147,7 +147,7 @@ def test_ranks_whose_data_differ_are_refused(train, rank, tmp_path):
 
 @pytest.mark.parametrize("wire", ["exact", "bfloat16"])
 def test_a_vector_longer_than_one_message_arrives_whole(train, monkeypatch, wire):
-    monkeypatch.setattr(messages, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(channel, "CHUNK_BYTES", 100)
     run = train(cnn_problem(), "mixed", updates=30, wire=wire, rule="dc-asgd")
     assert not run.is_main or psgd.replay(run, cnn_problem()).identical
 

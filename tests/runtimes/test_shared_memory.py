@@ -10,7 +10,7 @@ from psgd.runtimes.mpi.shared_memory import SharedMemoryServer, SharedMemoryWork
 def test_under_hogwild_a_job_reads_the_iterate_and_an_evaluation_keeps_the_servers_snapshot():
     layout = Layout([Segment("x", (3,), np.dtype(np.float64))])
     with (
-        closing(SharedMemoryServer(layout, [0], with_iterate=True, share_cores=False)) as server,
+        closing(SharedMemoryServer(layout, {0: 0}, with_iterate=True, share_cores=False)) as server,
         closing(SharedMemoryWorker(server.invitation, layout, 0)) as worker,
     ):
         server.reads[0].values[:] = 1

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import numpy as np
+
 from psgd.assembly.spec import Spec
 from psgd.errors import InputError
 from psgd.host.affinity import taking_turns
 from psgd.host.anonymous_file import IN_MEMORY
-from psgd.runtimes.mpi.messages import MessageServer, MessageWorker
-from psgd.runtimes.mpi.patience import Patience
+from psgd.runtimes.mpi.message_server import MessageServer
+from psgd.runtimes.mpi.message_worker import MessageWorker, PipelinedWorker
 from psgd.runtimes.mpi.protocol import NO_GRANT, Reply
 from psgd.runtimes.mpi.roll_call import Whereabouts, neighbours
-from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, SharedMemoryWorker
+from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, SharedMemoryWorker, TwoSlotWorker
 from psgd.runtimes.mpi.world import World
 
 
@@ -22,12 +24,14 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
     worker, local = topology.worker_at(world.rank), topology.workers_among(neighbours(places, 0))
     cores = frozenset().union(*(places[rank].cores for rank in neighbours(places, 0)))
     near: Any = None
+    near_slots = {slot: slot % topology.workers for slot in (*local, *spec.spare_slots(distant=()))}
+    near_slots = {slot: owner for slot, owner in near_slots.items() if owner in local}
 
     def invite() -> Invitation | None:
         nonlocal near
         if world.rank == 0 and local and spec.options.transport == "auto" and IN_MEMORY:
             with suppress(OSError):
-                near = SharedMemoryServer(spec.layout, local, shares_iterate, share_cores=len(local) == len(cores))
+                near = SharedMemoryServer(spec.layout, near_slots, shares_iterate, len(local) == len(cores))
                 cleanup.callback(near.close)
         return near and near.invitation
 
@@ -35,7 +39,8 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
         nonlocal near
         if world.rank and invitation and worker in invitation.orders:
             with suppress(OSError):
-                near = SharedMemoryWorker(invitation, spec.layout, worker)
+                kind = TwoSlotWorker if worker + topology.workers in near_slots else SharedMemoryWorker
+                near = kind(invitation, spec.layout, worker)
                 cleanup.callback(near.close)
         if world.rank and shares_iterate and not near:
             raise InputError("hogwild needs every worker to share the server's memory, on one Linux host")
@@ -45,11 +50,15 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
     distant = topology.workers_among(rank for rank, attached in enumerate(world.together(attach)) if not attached)
     if near and len(local) >= len(cores):
         cleanup.enter_context(taking_turns())
+    spare = [slot for slot in spec.spare_slots(distant) if slot % topology.workers in distant]
     if world.rank:
-        return near or MessageWorker(world.comm, spec, worker)
+        if not near:
+            near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(world.comm, spec)
+            cleanup.callback(near.close)
+        return near
     if not distant:
         return near
-    far = MessageServer(world.comm, spec, distant)
+    far = MessageServer(world.comm, spec, distant, spare)
     cleanup.callback(far.close)
     return far if len(distant) == topology.workers else MixedServer(near, far)
 
@@ -60,13 +69,16 @@ class MixedServer:
     def __init__(self, near: SharedMemoryServer, far: MessageServer) -> None:
         self._near, self._far = near, far
         self.reads, self.results = near.reads | far.reads, near.results | far.results
-        far.patience = Patience(near.nap)  # a near worker's reply cuts a nap short
+        self.traffic, far.patience.nap = far.traffic, near.nap  # a near worker's reply cuts a nap short
 
-    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
-        (self._far if worker in self._far.reads else self._near).send(worker, kind, number, turn, grant)
+    def send(
+        self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
+        coded: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        (self._far if slot in self._far.reads else self._near).send(slot, kind, number, turn, grant, coded)
 
     def may_have_replies(self) -> bool:
         return True
 
     def receive(self, timeout: float) -> Iterable[Reply]:
-        return self._far.patience.wait(lambda: [*self._near.receive(0), *self._far.poll()], timeout)
+        return self._far.receive(timeout, lambda: [*self._near.receive(0), *self._far.poll()])

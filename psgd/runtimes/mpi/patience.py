@@ -15,10 +15,16 @@ _NAP_PER_SILENCE = 0.005  # so that a long wait is drawn out by half a percent a
 
 
 class Patience:
-    """Polls less often the longer it has heard nothing, across calls of `wait`."""
+    """Polls less often the longer it has heard nothing, across calls of `wait`.
 
-    def __init__(self, nap: Callable[[float], object] = time.sleep) -> None:
-        self._nap = nap
+    MPI moves a vector only while it is called, and says nothing until all of it is through. So naps stay short as
+    long as one `is_in_flight`.
+    """
+
+    def __init__(
+        self, nap: Callable[[float], object] = time.sleep, is_in_flight: Callable[[], object] = lambda: False
+    ) -> None:
+        self.nap, self._is_in_flight = nap, is_in_flight
         self.reset()
 
     def reset(self) -> None:
@@ -31,13 +37,16 @@ class Patience:
             now = time.monotonic()
             if now >= deadline:
                 return answer
-            silence = now - self._heard
-            if silence < _YIELDING:
+            if now - self._heard < _YIELDING:
                 os.sched_yield()
             else:
-                self._nap(min(_LONGEST_NAP, max(_SHORT_NAP, silence * _NAP_PER_SILENCE)))
+                self.nap(min(self.next_nap(), deadline - now))
         self.reset()
         return answer
+
+    def next_nap(self) -> float:
+        nap = (time.monotonic() - self._heard) * _NAP_PER_SILENCE
+        return _SHORT_NAP if nap < _SHORT_NAP or self._is_in_flight() else min(nap, _LONGEST_NAP)
 
 
 def wait_for(ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:

@@ -17,8 +17,8 @@ from psgd.runtimes.outcome import failure
 try:
     import mpi4py
 
-    # One thread makes all calls. For the default, which is any thread, Open MPI may pass over the fastest network.
-    mpi4py.rc.thread_level = "funneled"
+    # One thread calls at a time. For the default, which is any at once, Open MPI may pass over the fastest network.
+    mpi4py.rc.thread_level = "serialized"
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
     raise InputError(

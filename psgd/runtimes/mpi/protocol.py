@@ -1,34 +1,47 @@
 """What the server and a worker say to each other, and the two ends of a transport.
 
-The server sends an order, and for most orders a read. The worker answers each such order exactly once.
+The server sends an order for one of the worker's slots, and for most orders a read. The worker answers each such
+order exactly once, and in turn.
 """
 
 import struct
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from psgd.core.layout import Vector
+from psgd.core.time_sheet import Traffic
 
-# Orders, as (kind, job number, turn, grant). Under hogwild a grant is the step size with which the worker first
-# writes its last result. WRITE is the order for a grant that has no other to ride with.
+Value = TypeVar("Value")
+
+# Orders, as (kind, job number, turn, grant, slot). Under hogwild a grant is the step size with which the worker first
+# writes its last result. WRITE is the order for a grant that has no other to ride with. HOLD, which has no answer,
+# brings the weights that coded reads start from.
 NO_GRANT = -1.0
-COMPUTE, EVALUATE, WRITE, STOP = range(4)
-ORDER = struct.Struct("qqqd")
+COMPUTE, EVALUATE, WRITE, STOP, HOLD = range(5)
+ORDER = struct.Struct("qqqdq")
 
-# Replies, as (worker, kind, samples, loss). METRICS and FAILURE announce a Python object on the World.
+# Replies, as (slot, kind, samples, loss, seconds, early); the last two are as in a `Job`. METRICS and FAILURE announce
+# a Python object on the World.
 RESULT, METRICS, FAILURE, WRITTEN = range(4)
-REPLY = struct.Struct("qqqd")
+REPLY = struct.Struct("qqqddd")
 
-Reply = tuple[int, int, int, float]
+Reply = tuple[int, int, int, float, float, float]
 
 
 class ServerEnd(Protocol):
-    """The server fills `reads[worker]` and sends. A result stays in `results[worker]` until the next send."""
+    """The server fills `reads[slot]` and sends. A result stays in `results[slot]` until the next send."""
 
     reads: dict[int, Vector]
     results: dict[int, Vector]
+    traffic: Traffic
 
-    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None: ...
+    def send(
+        self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
+        coded: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        """Across a link, `coded` travels in place of the read's values."""
 
     def may_have_replies(self) -> object:
         """False only if `receive` would find nothing, and cheaper than asking it."""
@@ -38,10 +51,16 @@ class ServerEnd(Protocol):
 
 
 class WorkerEnd(Protocol):
+    """`read` and `result` are the same two vectors for every order."""
+
     name: str  # of the transport, for config.json
+    is_across_link: bool
     read: Vector
     result: Vector
 
     def receive(self) -> tuple[Any, ...]: ...
 
-    def reply(self, kind: int, samples: int, loss: float) -> None: ...
+    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+        """`task`, such that transfers go on while it runs. It must make no call to MPI."""
+
+    def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None: ...

@@ -1,11 +1,14 @@
-"""The server's loop, and its workers as it sees them. The three classes are the three ways to read the iterate."""
+"""The server's loop, and its workers as it sees them. Each class is one way to read the iterate."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from psgd.assembly.spec import Spec
+from psgd.core.codecs import HeldCopies
 from psgd.core.coordinator import FAILED, Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
@@ -18,6 +21,7 @@ from psgd.runtimes.mpi.protocol import (
     COMPUTE,
     EVALUATE,
     FAILURE,
+    HOLD,
     METRICS,
     NO_GRANT,
     RESULT,
@@ -36,6 +40,7 @@ _LAST_CHANCE = 4  # further deadlines that a run waits, when only silent workers
 
 class Evaluation(NamedTuple):
     version: int
+    worker: int
     started: float
 
 
@@ -54,11 +59,13 @@ class RemoteWorkers(Runtime):
         self._spec, self._coordinator, self._server, self._x = spec, coordinator, server, server.x
         self._world, self._link, self._notice, self._rank_of = world, link, notice, spec.topology.rank_of
         self._deadlines = Deadlines(spec.options.worker_timeout)
-        self._vectors = {worker: (link.results[worker], read) for worker, read in link.reads.items()}
+        self._vectors = {slot: (link.results[slot], read) for slot, read in link.reads.items()}
         self._snapshots: dict[int, Vector] = {}
-        self._busy: dict[int, Job | Evaluation] = {}
-        self._overdue: dict[int, float] = {}  # since when, by worker
+        self._busy: dict[int, Job | Evaluation] = {}  # by slot
+        self._overdue: dict[int, float] = {}  # since when, by slot
+        self._workers, coordinator.sheet.traffic = spec.options.workers, link.traffic
         self._failure: Outcome | None = None
+        self._is_pipelined = len(link.reads) > self._workers
         self._start_clock()
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
@@ -71,6 +78,7 @@ class RemoteWorkers(Runtime):
             execute(tick(coordinator.train_seconds))
             self._look_for_silence(execute)
         self._start_clock()
+        coordinator.sheet.start(coordinator.train_seconds)
         while not self._failure:
             now = time.perf_counter() - self._origin
             if now >= next_tick:
@@ -86,43 +94,43 @@ class RemoteWorkers(Runtime):
 
     def dismiss(self, in_haste: bool) -> set[int]:
         """Stop the workers, and discard what they still send. Returns the ranks that do not answer in time."""
-        for worker in self._link.reads:
+        for worker in range(self._workers):
             self._link.send(worker, STOP)
         # After a good run a slow worker may finish its dropped job, so that the script can go on with all ranks.
         patience = {
-            worker: GRACE if in_haste or worker in self._overdue else self._deadlines.for_job(worker)
-            for worker in self._busy
+            slot: GRACE if in_haste or slot in self._overdue else self._deadlines.for_job(task.worker)
+            for slot, task in self._busy.items()
         }
         began = time.monotonic()
         while patience and time.monotonic() - began < max(patience.values()):
-            for worker, kind, _, _ in self._link.receive(TICK):
+            for slot, kind, *_ in self._link.receive(TICK):
                 if kind in (METRICS, FAILURE):
-                    self._world.receive(self._rank_of(worker))
+                    self._world.receive(self._rank_of(slot % self._workers))
                 if kind != WRITTEN:
-                    patience.pop(worker, None)
-        return set(map(self._rank_of, patience))
+                    patience.pop(slot, None)
+        return {self._rank_of(slot % self._workers) for slot in patience}
 
     def now(self) -> float:
         return time.perf_counter() - self._origin
 
     def read(self, job: Job) -> None:
-        worker = job.worker
-        self._busy[worker] = job
-        self._link.reads[worker].raw[:] = self._x.raw
-        self._link.send(worker, COMPUTE, job.number, job.turn)
+        slot = job.slot
+        self._busy[slot] = job
+        self._link.reads[slot].raw[:] = self._x.raw
+        self._link.send(slot, COMPUTE, job.number, job.turn)
 
     def compute(self, job: Job) -> None:
         raise AssertionError("a real job is computed before it arrives")
 
     def vectors(self, job: Job) -> tuple[Vector, Vector]:
-        return self._vectors[job.worker]
+        return self._vectors[job.slot]
 
-    def evaluate(self, version: int, worker: int | None) -> None:
-        """The snapshot is the read of the worker that the last update freed, so it needs no memory of its own."""
-        assert worker is not None
-        self._busy[worker] = Evaluation(version, self.now())
-        self._link.reads[worker].raw[:] = self._server.evaluated_iterate().raw
-        self._link.send(worker, EVALUATE, version)
+    def evaluate(self, version: int, slot: int | None) -> None:
+        """The snapshot is the read of the slot that the last update freed, so it needs no memory of its own."""
+        assert slot is not None
+        self._busy[slot] = Evaluation(version, slot % self._workers, self.now())
+        self._link.reads[slot].raw[:] = self._server.evaluated_iterate().raw
+        self._link.send(slot, EVALUATE, version)
 
     def snapshot(self, version: int) -> Vector:
         return self._snapshots.pop(version)
@@ -134,44 +142,49 @@ class RemoteWorkers(Runtime):
     def _hand_out(self, execute: Execute, now: float) -> float:
         """Returns how long the server may then wait for replies."""
         execute(self._coordinator.hand_out(now))
-        return TICK
+        return min(TICK, max(0.0, self._coordinator.next_due - now)) if self._is_pipelined else TICK
 
     def _collect(self, execute: Execute, timeout: float) -> None:
         longest = self._deadlines.longest
-        for worker, kind, samples, loss in self._link.receive(timeout):
+        for slot, kind, samples, loss, seconds, early in self._link.receive(timeout):
             now = self._last_heard = time.perf_counter() - self._origin
             if kind == RESULT:
-                job: Job = self._busy.pop(worker)  # type: ignore[assignment]
-                job.samples, job.loss = samples, loss
-                if now - job.started > longest[worker]:
-                    longest[worker] = now - job.started
+                job: Job = self._busy.pop(slot)  # type: ignore[assignment]
+                job.samples, job.loss, job.seconds, job.early = samples, loss, seconds, early
+                if now - job.started > longest[job.worker]:
+                    longest[job.worker] = now - job.started
                 execute(self._coordinator.arrived(job, now))
             elif kind in (METRICS, FAILURE):
-                self._take_object(execute, worker, kind, now)
-            if self._overdue and self._overdue.pop(worker, None) is not None:
-                self._deadlines.answered_late(worker)
+                self._take_object(execute, slot, kind, now, seconds)
+            if self._overdue and self._overdue.pop(slot, None) is not None:
+                self._deadlines.answered_late(slot % self._workers)
 
-    def _take_object(self, execute: Execute, worker: int, kind: int, now: float) -> None:
-        value, task = self._world.receive(self._rank_of(worker)), self._busy.pop(worker, None)
+    def _take_object(self, execute: Execute, slot: int, kind: int, now: float, seconds: float) -> None:
+        value, task = self._world.receive(self._rank_of(slot % self._workers)), self._busy.pop(slot, None)
         if kind == FAILURE:
             self._failure = self._failure or value
             return
         assert isinstance(task, Evaluation)
         self._deadlines.longest_evaluation = max(self._deadlines.longest_evaluation, now - task.started)
-        self._coordinator.returned(worker, now)
-        if worker not in self._overdue:
+        self._coordinator.returned(slot, now, seconds)
+        if slot not in self._overdue:
             if self._spec.shows_weights:  # copied, since an earlier evaluation may still be out
-                self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[worker].raw.copy())
+                self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[slot].raw.copy())
             execute(self._coordinator.evaluated(task.version, value))
 
     def _look_for_silence(self, execute: Execute) -> None:
         now, killed, coordinator = self.now(), PROCESS.killed(), self._coordinator
-        for worker, task in list(self._busy.items()):
-            allowed = self._deadlines.for_job if isinstance(task, Job) else self._deadlines.for_evaluation
-            rank = self._rank_of(worker)
-            if worker not in self._overdue and (now - task.started > allowed(worker) or rank in killed):
-                self._overdue[worker] = now
-                self._notice(f"rank {rank} does not answer; the run goes on without it until it does")
+        are_late: dict[int, bool] = {}  # by worker; a second task is as late as the one that it waits behind
+        for slot, task in list(self._busy.items()):
+            worker, rank = task.worker, self._rank_of(task.worker)
+            if worker not in are_late:
+                allowed = self._deadlines.for_job if isinstance(task, Job) else self._deadlines.for_evaluation
+                since = max(task.started, min(now, coordinator.sheet.last_answers[worker]))
+                are_late[worker] = slot in self._overdue or now - since > allowed(worker) or rank in killed
+                if are_late[worker] and slot not in self._overdue:
+                    self._notice(f"rank {rank} does not answer; the run goes on without it until it does")
+            if are_late[worker] and slot not in self._overdue:
+                self._overdue[slot] = now
                 execute(
                     coordinator.lost(task, now) if isinstance(task, Job) else coordinator.evaluated(task.version, None)
                 )
@@ -182,7 +195,28 @@ class RemoteWorkers(Runtime):
                 self._failure = Outcome(FAILED, f"no answer from {ranks}, and no other worker can take over")
 
     def _silent(self) -> list[int]:
-        return sorted(self._overdue)
+        return sorted({slot % self._workers for slot in self._overdue})
+
+
+class CodedReads(RemoteWorkers):
+    """Consistent reads that travel as their change from the copy that the worker holds."""
+
+    def run(self, execute: Execute, tick: Tick) -> Outcome | None:
+        codec, values = self._spec.change_codec, self._x.values
+        assert codec
+        self._copies = HeldCopies(codec, values, self._server.version)
+        self._rooms = {slot: codec.room_for(values) for slot in self._link.reads}
+        self._spec.objective.state.pack(first := self._link.reads[0])
+        if not np.array_equal(first.values.view(np.uint8), whole := values.view(np.uint8).copy()):
+            for worker in range(self._workers):  # they have the problem's first weights, and the run is past those
+                self._link.send(worker, HOLD, coded=whole)
+        return super().run(execute, tick)
+
+    def read(self, job: Job) -> None:
+        self._busy[job.slot], read = job, self._link.reads[job.slot]
+        read.raw[:] = self._x.raw
+        change = self._copies.read(job.worker, job.read_version, read.values, self._rooms[job.slot])
+        self._link.send(job.slot, COMPUTE, job.number, job.turn, coded=change)
 
 
 class InconsistentReads(RemoteWorkers):
@@ -236,9 +270,9 @@ class SharedReads(RemoteWorkers):
         self._busy[job.worker] = job
         self._link.send(job.worker, COMPUTE, job.number, job.turn, self._grants.unsent.pop(job.worker, NO_GRANT))
 
-    def evaluate(self, version: int, worker: int | None) -> None:
+    def evaluate(self, version: int, slot: int | None) -> None:
         self.finish_writes()
-        super().evaluate(version, worker)
+        super().evaluate(version, slot)
 
     def finish_writes(self) -> None:
         """A worker that is paused in mid-write is not waited for long."""
@@ -271,4 +305,6 @@ class SharedReads(RemoteWorkers):
         return oldest
 
 
-BY_READ = {"copy": RemoteWorkers, "blocks": InconsistentReads, "shared": SharedReads}
+def remote_workers_for(spec: Spec) -> type[RemoteWorkers]:
+    consistent = CodedReads if spec.change_codec else RemoteWorkers
+    return {"copy": consistent, "blocks": InconsistentReads, "shared": SharedReads}[spec.options.row.read]

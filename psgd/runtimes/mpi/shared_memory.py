@@ -1,13 +1,13 @@
 """The transport for workers on the server's host.
 
-Each worker has a read and a result of its own in one mapped file. Orders and replies go through pipes, so a
+Each slot has a read and a result of its own in one mapped file. Orders and replies go through pipes, so a
 waiting rank sleeps until the kernel wakes it. Nothing is locked, and so a dead worker blocks nobody.
 """
 
 import mmap
 import os
 import select
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -15,9 +15,10 @@ import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.layout import ALIGNMENT, Layout, Vector
+from psgd.core.time_sheet import Traffic
 from psgd.host.affinity import SharedCore
 from psgd.host.anonymous_file import Handle, anonymous_file
-from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, WRITE, WRITTEN, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, RESULT, WRITE, WRITTEN, Reply, Value
 
 
 class Invitation(NamedTuple):
@@ -25,36 +26,34 @@ class Invitation(NamedTuple):
 
     memory: Handle
     replies: Handle
-    orders: dict[int, Handle]  # by worker
+    orders: dict[int, Handle]  # by slot; a worker's two share one pipe
     with_iterate: bool
     server: SharedCore | None
 
 
 class Region:
-    """The mapped file: a cache line, a read and a result for each worker, and under hogwild the iterate."""
+    """The mapped file: a cache line, a read and a result for each slot, and under hogwild the iterate."""
 
-    def __init__(self, descriptor: int, layout: Layout, workers: Sequence[int], with_iterate: bool) -> None:
-        raw = np.frombuffer(mmap.mmap(descriptor, self.nbytes(layout, len(workers), with_iterate)), np.uint8)
-        lines, vectors = (
-            raw[: ALIGNMENT * len(workers)],
-            raw[ALIGNMENT * len(workers) :].reshape(-1, layout.nbytes),
-        )
+    def __init__(self, descriptor: int, layout: Layout, slots: Sequence[int], with_iterate: bool) -> None:
+        raw = np.frombuffer(mmap.mmap(descriptor, self.nbytes(layout, len(slots), with_iterate)), np.uint8)
+        lines, vectors = raw[: ALIGNMENT * len(slots)], raw[ALIGNMENT * len(slots) :].reshape(-1, layout.nbytes)
         # The number of hogwild writes that each worker has completed.
-        counts = lines.view(np.int64).reshape(len(workers), -1)
-        self.writes = {worker: line.data for worker, line in zip(workers, counts, strict=True)}
-        self.reads = {worker: Vector(layout, vectors[2 * place]) for place, worker in enumerate(workers)}
-        self.results = {worker: Vector(layout, vectors[2 * place + 1]) for place, worker in enumerate(workers)}
+        counts = lines.view(np.int64).reshape(len(slots), -1)
+        self.writes = {slot: line.data for slot, line in zip(slots, counts, strict=True)}
+        self.reads = {slot: Vector(layout, vectors[2 * place]) for place, slot in enumerate(slots)}
+        self.results = {slot: Vector(layout, vectors[2 * place + 1]) for place, slot in enumerate(slots)}
         self.iterate = vectors[-1] if with_iterate else None
 
     @staticmethod
-    def nbytes(layout: Layout, workers: int, with_iterate: bool) -> int:
-        return ALIGNMENT * workers + (2 * workers + with_iterate) * layout.nbytes
+    def nbytes(layout: Layout, slots: int, with_iterate: bool) -> int:
+        return ALIGNMENT * slots + (2 * slots + with_iterate) * layout.nbytes
 
 
 class SharedMemoryServer:
     """Raises OSError if the host has no room."""
 
-    def __init__(self, layout: Layout, workers: Sequence[int], with_iterate: bool, share_cores: bool) -> None:
+    def __init__(self, layout: Layout, workers: dict[int, int], with_iterate: bool, share_cores: bool) -> None:
+        """`workers` has each slot's."""
         with ExitStack() as opened:
             server = opened.enter_context(SharedCore.offered()) if share_cores else None
 
@@ -66,19 +65,24 @@ class SharedMemoryServer:
             (memory,) = kept(anonymous_file())
             # Reserved now, since a page that cannot be had later is a SIGBUS.
             os.posix_fallocate(memory, 0, Region.nbytes(layout, len(workers), with_iterate))
-            self.region = Region(memory, layout, workers, with_iterate)
+            self.region = Region(memory, layout, list(workers), with_iterate)
             self._replies, replies_in = kept(*os.pipe())
-            pipes = {worker: kept(*os.pipe()) for worker in workers}
+            own = {worker: kept(*os.pipe()) for worker in set(workers.values())}
+            pipes = {slot: own[worker] for slot, worker in workers.items()}
             self._opened = opened.pop_all()
         self.reads, self.results = self.region.reads, self.region.results
-        self._orders = {worker: pipe[1] for worker, pipe in pipes.items()}
-        handles = {worker: Handle.of(pipe[0]) for worker, pipe in pipes.items()}
+        self.traffic = Traffic()  # which stays at nothing
+        self._orders = {slot: pipe[1] for slot, pipe in pipes.items()}
+        handles = {slot: Handle.of(pipe[0]) for slot, pipe in pipes.items()}
         self.invitation = Invitation(Handle.of(memory), Handle.of(replies_in), handles, with_iterate, server)
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
-    def send(self, worker: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT) -> None:
-        os.write(self._orders[worker], ORDER.pack(kind, number, turn, grant))
+    def send(
+        self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
+        coded: np.ndarray | None = None,
+    ) -> None:  # fmt: skip
+        os.write(self._orders[slot], ORDER.pack(kind, number, turn, grant, slot))
 
     def may_have_replies(self) -> object:
         return self._poller.poll(0)
@@ -86,7 +90,7 @@ class SharedMemoryServer:
     def receive(self, timeout: float) -> Iterable[Reply]:
         if not self._poller.poll(timeout * 1000):
             return ()
-        return REPLY.iter_unpack(os.read(self._replies, 15 * REPLY.size))  # small enough for Python's fast allocator
+        return REPLY.iter_unpack(os.read(self._replies, 9 * REPLY.size))  # small enough for Python's fast allocator
 
     def nap(self, seconds: float) -> None:
         """Sleep until a reply comes, with a finer clock than `receive` has."""
@@ -99,10 +103,10 @@ class SharedMemoryServer:
 class SharedMemoryWorker:
     """Raises OSError if the server's files are out of reach."""
 
-    name = "shared memory"
+    name, is_across_link = "shared memory", False
 
     def __init__(self, invitation: Invitation, layout: Layout, worker: int) -> None:
-        self._worker, self._call_over = worker, invitation.server and invitation.server.caller()
+        self._slot, self._call_over = worker, invitation.server and invitation.server.caller()
         with ExitStack() as opened:
             memory, self._replies, self._orders = (
                 opened.enter_context(open(handle.open(flags), "rb", 0)).fileno()
@@ -112,7 +116,7 @@ class SharedMemoryWorker:
                     (invitation.orders[worker], os.O_RDONLY),
                 )
             )
-            region = Region(memory, layout, list(invitation.orders), invitation.with_iterate)
+            self._region = region = Region(memory, layout, list(invitation.orders), invitation.with_iterate)
             self._opened = opened.pop_all()
         self.read, self.result, self._writes = (
             region.reads[worker],
@@ -130,11 +134,14 @@ class SharedMemoryWorker:
         words = ORDER.unpack(order)
         return words if self._iterate is None else self._write_and_read(self._iterate, words)
 
-    def reply(self, kind: int, samples: int, loss: float) -> None:
+    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+        return task
+
+    def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
         try:
             if self._call_over:
                 self._call_over()
-            os.write(self._replies, REPLY.pack(self._worker, kind, samples, loss))
+            os.write(self._replies, REPLY.pack(self._slot, kind, samples, loss, seconds, 0.0))
         except (BrokenPipeError, ProcessLookupError):
             pass  # the server has gone, and the next order tells whether it had finished
 
@@ -143,7 +150,7 @@ class SharedMemoryWorker:
 
     def _write_and_read(self, iterate: Vector, words: tuple[Any, ...]) -> tuple[Any, ...]:
         """Hogwild: both while other workers may be writing."""
-        kind, _, _, grant = words
+        kind, _, _, grant, _ = words
         if grant != NO_GRANT:
             add_scaled(iterate.values, -grant, self.result.values)
             self._writes[0] += 1
@@ -152,5 +159,24 @@ class SharedMemoryWorker:
             # again after each of the others' writes.
             self.read.raw[:] = iterate.raw
         elif kind == WRITE:
-            self.reply(WRITTEN, 0, 0.0)
+            self.reply(WRITTEN, 0, 0.0, 0.0)
         return words
+
+
+class TwoSlotWorker(SharedMemoryWorker):
+    """A model is bound to one read and one result, so it works on copies of each slot's."""
+
+    def __init__(self, invitation: Invitation, layout: Layout, worker: int) -> None:
+        super().__init__(invitation, layout, worker)
+        self.read, self.result = Vector(layout), Vector(layout)
+
+    def receive(self) -> tuple[Any, ...]:
+        words = super().receive()
+        self._slot = words[-1]
+        self.read.raw[:] = self._region.reads[self._slot].raw
+        return words
+
+    def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
+        if kind == RESULT:
+            self._region.results[self._slot].raw[:] = self.result.raw
+        super().reply(kind, samples, loss, seconds)

@@ -1,0 +1,51 @@
+"""Where the workers' time goes, and what crosses the server's link."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Traffic:
+    """A transport's own count."""
+
+    sent: int = 0  # bytes
+    received: int = 0
+    seconds: float = 0.0  # that jobs have spent on their way, there and back
+
+
+class TimeSheet:
+    """A worker's time counts up to its last answer. What no other cause explains was spent waiting for the server."""
+
+    def __init__(self, workers: int) -> None:
+        self.waited = [0.0] * workers  # without a job, since the run began
+        self.traffic = Traffic()
+        self._earlier: dict[str, Any] = {}  # the totals before a resume
+        self.start(0.0)
+
+    def start(self, now: float) -> None:
+        self._origin, self.last_answers = now, [now] * len(self.waited)
+        self.computing = self.evaluating = self.bound = 0.0
+        self.pipelined = 0
+
+    def totals(self) -> dict[str, Any]:
+        """As summary.json has them."""
+        seconds = {"computing": self.computing, "evaluating": self.evaluating, "bound": self.bound}
+        idle = max(0.0, sum(last - self._origin for last in self.last_answers) - sum(seconds.values()))
+        link = min(idle, self.traffic.seconds)  # a pipeline hides the rest
+        seconds |= {"link": link, "server": idle - link}
+        counts = {"bytes_sent": self.traffic.sent, "bytes_received": self.traffic.received}
+        counts["jobs_pipelined"] = self.pipelined
+        return {"worker_seconds": _added(seconds, self._earlier.get("worker_seconds", {}))} | _added(
+            counts, self._earlier
+        )
+
+    def save_state(self) -> dict[str, Any]:
+        return {"waited": list(self.waited), "totals": self.totals()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.waited[: len(state["waited"])] = state["waited"]
+        self._earlier = state.get("totals", {})
+
+
+def _added(figures: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    return {name: figure + earlier.get(name, 0) for name, figure in figures.items()}
