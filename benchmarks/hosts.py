@@ -75,7 +75,7 @@ def cluster(rates: Sequence[str], latency_ms: float = 0) -> Iterator[Cluster]:
 @contextmanager
 def _delaying_cable(switch: str, port: str, host: str, milliseconds: float) -> Iterator[None]:
     words = f"ip netns exec {switch} dpipe vde_plug tap://{port} = wirefilter -d {milliseconds} = vde_plug tap://eth0"
-    with subprocess.Popen(words.split(), start_new_session=True, stderr=subprocess.DEVNULL) as cable:
+    with subprocess.Popen(words.split(), process_group=0, stderr=subprocess.DEVNULL) as cable:
         try:
             for _ in range(100):
                 if all(f" {name}:" in _run(f"ip -n {switch} link") for name in (port, "eth0")):

@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument("--ddp", nargs=2, type=int, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.ddp:
-        ddp_rank(*given.ddp, given.seconds)
+        ddp_rank(given.ddp[0], given.ddp[1], given.seconds)
     if os.geteuid():
         parser.error("making network namespaces needs root")
     for name in given.settings or SETTINGS:

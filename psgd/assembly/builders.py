@@ -11,16 +11,17 @@ from psgd.assembly.spec import Spec
 from psgd.core import writes
 from psgd.core.coordinator import Coordinator
 from psgd.core.delay_rules import RULES
+from psgd.core.dispatch import Dispatch, LinkPace
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
 from psgd.core.local_steps import DisplacementServer, LocalRule, LocalSteps
 from psgd.core.overlap import Overlap
-from psgd.core.pipeline import Pipeline
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import evaluation_rows
 from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
 from psgd.core.shard_memory import ShardMemory
+from psgd.core.time_sheet import Links
 from psgd.core.worker import JobWorker, RoundingWorker, Worker
 from psgd.errors import InputError, unknown
 from psgd.options.declared import Options
@@ -68,16 +69,16 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
     )
 
 
-def build_coordinator(spec: Spec, spare: Sequence[int] = ()) -> Coordinator:
-    """`spare` is from `Spec.spare_slots`."""
+def build_coordinator(spec: Spec, links: Links) -> Coordinator:
     options, jobs_per_epoch = spec.options, spec.budget.jobs_per_epoch
     # Checkpoints by the wall clock are the recorder's to ask for.
     span = None if options.checkpoint_every in ("auto", "never") else parse_span(options.checkpoint_every)
     checkpoints = Interval(span, jobs_per_epoch) if span and span.unit != "seconds" else None
     evaluations = Interval(parse_span(options.eval_every), jobs_per_epoch)
-    scheduler = _scheduler(spec, spare)
-    pipeline = Pipeline(scheduler, is_timed=options.pipeline == "auto") if spare else None
-    return Coordinator(scheduler, spec.budget, evaluations, checkpoints, not options.in_process, pipeline)
+    scheduler = _scheduler(spec, spare := spec.spare_slots(links.distant))
+    pace = LinkPace(links.distant if options.row.is_automatic else (), links.lone_seconds)
+    dispatch = Dispatch(scheduler, options.pipeline == "auto", pace) if spare or pace.workers else None
+    return Coordinator(scheduler, spec.budget, evaluations, checkpoints, not options.in_process, dispatch)
 
 
 def build_rules(spec: Spec) -> tuple[Rule, Rule]:

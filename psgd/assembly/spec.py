@@ -7,6 +7,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from psgd.core.codecs import CODECS, EXACT, Codec, Integers
 from psgd.core.job import Topology
 from psgd.core.layout import Layout
@@ -61,6 +63,13 @@ class Spec:
     def change_codec(self) -> Integers | None:
         """If a read travels as its change from the worker's last."""
         return self.codec if isinstance(self.codec, Integers) else None
+
+    @cached_property
+    def result_bytes(self) -> int:
+        """Over a link. A read has about as many."""
+        layout, rest = self.layout, self.layout.rest_of_result
+        values = layout.value_region.stop // layout.dtype.itemsize
+        return self.codec.nbytes(np.broadcast_to(np.zeros(1, layout.dtype), values)) + rest.stop - rest.start
 
     def spare_slots(self, distant: Iterable[int]) -> list[int]:
         """Those of the workers that can hold a second job. The `distant` ones are across a link."""

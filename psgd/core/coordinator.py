@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from psgd.core.actions import COMPUTE, DISCARD, EVALUATE, READ, RECORD, REPORT, SAVE, TAKE, UPDATE, Action, LedgerRow
+from psgd.core.dispatch import Dispatch
 from psgd.core.job import APPLIED, DROPPED, LOST, Job
 from psgd.core.limits import Budget, Interval
-from psgd.core.pipeline import Pipeline
 from psgd.core.scheduler import Scheduler
 from psgd.core.time_sheet import TimeSheet
 
@@ -26,7 +26,7 @@ class Coordinator:
         evaluations: Interval,
         checkpoints: Interval | None,
         lends_workers: bool,
-        pipeline: Pipeline | None = None,
+        dispatch: Dispatch | None = None,
     ) -> None:
         """Under `lends_workers` an evaluation occupies a worker, until the runtime reports it `returned`."""
         self._scheduler, self._budget, self._lends_workers = scheduler, budget, lends_workers
@@ -34,7 +34,8 @@ class Coordinator:
         self.status: str | None = None  # set once no more updates will be made
         self.reason = ""
         self.train_seconds = 0.0
-        self.sheet, self._pipeline = TimeSheet(scheduler.workers), pipeline
+        self.sheet, self._dispatch = TimeSheet(scheduler.workers), dispatch
+        self.keeps_times = dispatch is not None  # so that `next_due` is worth asking
         self._last_round = -math.inf  # when every free worker was last offered a job
         self._applied = 0  # jobs in the updates made so far
         self._deadline = math.inf if budget.seconds is None else budget.seconds
@@ -64,7 +65,7 @@ class Coordinator:
     @property
     def next_due(self) -> float:
         """When `hand_out` may have a job to start, although nothing has arrived."""
-        return self._pipeline.next_due if self._pipeline and self.status is None else math.inf
+        return self._dispatch.next_due if self._dispatch and self.status is None else math.inf
 
     def begin(self) -> list[Action]:
         self.sheet.start(self.train_seconds)
@@ -77,21 +78,24 @@ class Coordinator:
         """Start a job on each worker that is free, or on `most`. `visible` is as in `Scheduler.start`."""
         scheduler, actions = self._scheduler, self.stop(FINISHED) if now >= self._deadline else []
         if self.status is not None:
-            if self._has_taker(-math.inf) and (closing := self._evaluate() if not self.done else []):
+            if (self._dispatch.has_idle_taker() if self._dispatch else scheduler.free) and (
+                closing := self._evaluate() if not self.done else []
+            ):
                 self._closing = self.version
                 actions += closing
             return actions
-        sheet, pipeline = self.sheet, self._pipeline
-        while most and (pipeline.has_taker(now) if pipeline else scheduler.free) and (job := scheduler.start(visible)):
+        sheet, dispatch = self.sheet, self._dispatch
+        while most and (dispatch.has_taker(now) if dispatch else scheduler.free) and (job := scheduler.start(visible)):
             job.started, free_since = now, sheet.last_answers[job.worker]
-            if pipeline and pipeline.out[job.worker]:
+            waited_for_link = dispatch and dispatch.started(job)
+            if dispatch and dispatch.out[job.worker] > 1:
                 sheet.pipelined += 1
             elif now > free_since:
                 sheet.waited[job.worker] += now - free_since
-                if free_since <= self._last_round:
+                if waited_for_link:
+                    sheet.traffic.seconds += now - free_since
+                elif free_since <= self._last_round:
                     sheet.bound += now - free_since
-            if pipeline:
-                pipeline.started(job)
             actions.append((READ, job))
             most -= 1
         if most:
@@ -102,8 +106,8 @@ class Coordinator:
         """A job that has no `samples` yet is asked for by COMPUTE, if and when it is needed."""
         job.arrived = self.sheet.last_answers[job.worker] = now
         self.sheet.computing += job.seconds
-        if self._pipeline:
-            self._pipeline.arrived(job)
+        if self._dispatch:
+            self._dispatch.arrived(job)
         return self._apply(self._scheduler.arrive(job), now, [])
 
     def computed(self, job: Job, now: float) -> list[Action]:
@@ -115,8 +119,8 @@ class Coordinator:
 
     def lost(self, job: Job, now: float) -> list[Action]:
         """Its worker does not answer."""
-        if self._pipeline:
-            self._pipeline.fell_silent(job.worker)
+        if self._dispatch:
+            self._dispatch.fell_silent(job.worker)
         if job not in self._scheduler.undecided:
             return []
         self._scheduler.lose(job)
@@ -132,8 +136,8 @@ class Coordinator:
             self.sheet.last_answers[worker] = now
             self.sheet.evaluating += seconds
         self._scheduler.give_back(slot)
-        if self._pipeline:
-            self._pipeline.returned(worker)
+        if self._dispatch:
+            self._dispatch.returned(worker)
 
     def evaluated(self, version: int, metrics: dict[str, float] | None) -> list[Action]:
         """`metrics` is None for an evaluation that was given up. Rows are reported in order of version."""
@@ -202,9 +206,6 @@ class Coordinator:
         self.train_seconds, self._last_evaluated = state["seconds"], state["last_evaluated"]
         self.sheet.load_state(state)
 
-    def _has_taker(self, now: float) -> bool:
-        return self._pipeline.has_taker(now) if self._pipeline else bool(self._scheduler.free)
-
     def _apply(self, job: Job | None, now: float, actions: list[Action]) -> list[Action]:
         """`job` has joined the open update, and held ones may follow."""
         scheduler = self._scheduler
@@ -257,6 +258,6 @@ class Coordinator:
         epoch = float(self._applied / self._budget.jobs_per_epoch)
         self._rows[version] = {"version": version, "epoch": epoch, "seconds": self.train_seconds}
         slot = self._scheduler.borrow_slot() if self._lends_workers else None
-        if self._pipeline and slot is not None:
-            self._pipeline.lent(slot % self._scheduler.workers)
+        if self._dispatch and slot is not None:
+            self._dispatch.lent(slot)
         return [(EVALUATE, (version, slot))]

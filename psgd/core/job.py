@@ -32,6 +32,11 @@ class Job:
         self.arrived = self.loss = self.share = _UNKNOWN  # the last is the part of its step that a rule let it make
         self.samples = 0  # until it is computed
 
+    @property
+    def in_transit(self) -> float:
+        """The seconds that its read and its result spent on their way."""
+        return self.arrived - self.started - self.seconds - self.early
+
 
 _UNKNOWN = float("nan")
 

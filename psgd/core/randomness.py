@@ -20,6 +20,7 @@ class Purpose(enum.IntEnum):
     WORKER_TIME = 6
     DELAY = 7
     WIRE = 8
+    LINK = 9
 
 
 class Streams:

@@ -1,7 +1,8 @@
 """Where the workers' time goes, and what crosses the server's link."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(slots=True)
@@ -10,7 +11,14 @@ class Traffic:
 
     sent: int = 0  # bytes
     received: int = 0
-    seconds: float = 0.0  # that jobs have spent on their way, there and back
+    seconds: float = 0.0  # that jobs have spent on their way, there and back, or waiting for their turn
+
+
+class Links(NamedTuple):
+    """What is known before a run of the workers that are across a link."""
+
+    distant: Sequence[int] = ()
+    lone_seconds: float = 0.0  # for which one job's bytes fill the link, one way; 0 if that was not timed
 
 
 class TimeSheet:

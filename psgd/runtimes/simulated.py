@@ -16,12 +16,12 @@ from psgd.core.coordinator import Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.randomness import Purpose, Streams, draws
-from psgd.core.time_sheet import Traffic
+from psgd.core.time_sheet import Links, Traffic
 from psgd.options.parsing import Link, parse_link
 from psgd.options.resolution import imposed_delay
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.runtime import TICK, Execute, Runtime, Tick
-from psgd.runtimes.simulated_link import Direction, Event
+from psgd.runtimes.simulated_link import PAYLOAD, Direction, Event, uneven_shares
 
 
 class Simulator(Runtime):
@@ -151,11 +151,12 @@ class Networked(Simulator):
     def __init__(self, spec: Spec, coordinator: Coordinator, local: LocalWorker) -> None:
         super().__init__(spec, coordinator, local)
         link = parse_link(spec.options.link) if spec.options.link else Link(math.inf, 0.0)
-        self._down, self._up = (Direction(link, self._at, then) for then in (self._deliver, self._arrive))
+        shares = uneven_shares(Streams(spec.options.seed, Purpose.LINK).at(coordinator.version))
+        self._down, self._up = (Direction(link, shares, self._at, then) for then in (self._deliver, self._arrive))
         self._traffic = coordinator.sheet.traffic if spec.options.link else Traffic()
         x = self._server.x
         self._rest_of_read = len(x.raw[x.layout.rest_of_read])
-        self._result_bytes = spec.codec.nbytes(x.values) + len(x.raw[x.layout.rest_of_result])
+        self._result_bytes = spec.result_bytes
         self._busy_until = [0.0] * spec.options.workers
         self._arrived: Job | None = None
 
@@ -180,8 +181,8 @@ class Networked(Simulator):
     def _next_arrival(self) -> Job | None:
         """Or none, if the coordinator has a job to start before then."""
         self._arrived, due = None, self._coordinator.next_due
-        while not self._arrived and self._events:
-            if due < self._events[0][0]:
+        while not self._arrived and (self._events or due < math.inf):
+            if not self._events or due < self._events[0][0]:
                 self._now = max(self._now, due)
                 break
             self._now, _, event = heappop(self._events)
@@ -205,6 +206,12 @@ class WallClock(Simulator):
         if self._origin is not None:
             self._now = time.perf_counter() - self._origin
         return super()._hand_out()
+
+
+def simulated_links(spec: Spec) -> Links:
+    if not spec.options.link:
+        return Links()
+    return Links(range(spec.options.workers), spec.result_bytes / PAYLOAD / parse_link(spec.options.link).rate)
 
 
 def simulator_for(spec: Spec) -> type[Simulator]:

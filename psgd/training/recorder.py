@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from psgd.assembly.spec import Spec
 from psgd.core.actions import Action, Executor, Journal
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED, STOPPED
 from psgd.core.server import Server
+from psgd.core.time_sheet import Links
 from psgd.errors import WriteFailed
 from psgd.options.parsing import parse_span
 from psgd.runs import files
@@ -30,11 +31,9 @@ _CHECKPOINTS_SHARE = 0.01  # of the time, under auto
 class Recorder(Journal):
     """Opens the run folder, and on a resume restores the server and the `coordinator`. `record` then makes the run."""
 
-    def __init__(
-        self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher, spare: Sequence[int]
-    ) -> None:
+    def __init__(self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher, links: Links) -> None:
         self._spec, self._server, self._watcher = spec, server, watcher
-        self.coordinator = build_coordinator(spec, spare)
+        self.coordinator = build_coordinator(spec, links)
         out = spec.options.out or fresh_path(spec.name)
         self._logged: Any = server.stepper if spec.options.logs_optimizer else None  # a `TorchOptimizer`
         self._writer = RunWriter(RunFolder(out), spec.options.resume)

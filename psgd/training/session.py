@@ -14,6 +14,7 @@ from psgd.core.fingerprint import differences
 from psgd.core.job import Topology
 from psgd.core.objective import Weights
 from psgd.core.server import Server
+from psgd.core.time_sheet import Links
 from psgd.errors import InputError
 from psgd.host import provenance
 from psgd.host.allocator import keeping_freed_memory
@@ -191,12 +192,12 @@ class Session:
                 cleanup.enter_context(self._watcher.catching_signals())
                 return self._on_main(lambda: self._for_all(train_in_process(spec, config, self._watcher)))
             roll_call.share_weights(world, spec.objective.state)
-            link = connect(world, self._places, spec, cleanup)
+            link, links = connect(world, self._places, spec, cleanup)
             world.together(lambda: self._check_probe(config))
             cleanup.enter_context(self._watcher.catching_signals())
             ranks = world.together(lambda: self._get_ready(link, roles, cleanup))
             if self.is_main:
-                outcome = self._serve(link, roles.pop(), config | {"ranks": ranks})
+                outcome = self._serve(link, links, roles.pop(), config | {"ranks": ranks})
                 world.broadcast((self._for_all(outcome), PROCESS.absent))
                 return outcome
             index, times = spec.topology.worker_at(world.rank), spec.worker_times(world.rank)
@@ -225,10 +226,10 @@ class Session:
         threads.use(count)
         return provenance.describe_rank(rank, count, threads, **details)
 
-    def _serve(self, link: Any, server: Server, config: dict[str, Any]) -> Outcome:
+    def _serve(self, link: Any, links: Links, server: Server, config: dict[str, Any]) -> Outcome:
         spec, world = self.spec, self._world
         try:
-            recorder = Recorder(spec, server, config, self._watcher, sorted(link.reads)[spec.options.workers :])
+            recorder = Recorder(spec, server, config, self._watcher, links)
         except BaseException as error:
             for worker in range(spec.options.workers):
                 link.send(worker, STOP)

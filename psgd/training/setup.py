@@ -13,7 +13,7 @@ from psgd.host import provenance
 from psgd.host.threads import Threads, allowed_cores, explicit_threads
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.outcome import Outcome
-from psgd.runtimes.simulated import simulator_for
+from psgd.runtimes.simulated import simulated_links, simulator_for
 from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
 from psgd.training.guarded_callback import GuardedCallback
@@ -74,8 +74,7 @@ def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Ou
     with Threads().restored() as threads, watcher.catching_signals():
         threads.use(count)
         ranks = [provenance.describe_rank(0, count, threads, device=local.worker.engine.device)]
-        spare = spec.spare_slots(distant=range(spec.options.workers) if spec.options.link else ())
-        recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher, spare)
+        recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher, simulated_links(spec))
         with local.working():
             outcome = recorder.record(simulator_for(spec)(spec, recorder.coordinator, local))
     if isinstance(recorder.error, Exception) and not isinstance(recorder.error, WriteFailed):

@@ -1,5 +1,6 @@
 """Choosing each worker's transport: shared memory where it can attach, and messages elsewhere."""
 
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -7,19 +8,23 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
+from psgd.core.time_sheet import Links
 from psgd.errors import InputError
 from psgd.host.affinity import taking_turns
 from psgd.host.anonymous_file import IN_MEMORY
 from psgd.runtimes.mpi.message_server import MessageServer
 from psgd.runtimes.mpi.message_worker import MessageWorker, PipelinedWorker
+from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.protocol import NO_GRANT, Reply
 from psgd.runtimes.mpi.roll_call import Whereabouts, neighbours
 from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, SharedMemoryWorker, TwoSlotWorker
 from psgd.runtimes.mpi.world import World
 
+_LARGEST_SAMPLE = 1 << 24  # bytes
 
-def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: ExitStack) -> Any:
-    """This rank's end: a `ServerEnd` on rank 0, and a `WorkerEnd` on the others."""
+
+def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: ExitStack) -> tuple[Any, Links]:
+    """This rank's end, which is a `ServerEnd` on rank 0 and a `WorkerEnd` on the others."""
     shares_iterate, topology = spec.options.row.read == "shared", spec.topology
     worker, local = topology.worker_at(world.rank), topology.workers_among(neighbours(places, 0))
     cores = frozenset().union(*(places[rank].cores for rank in neighbours(places, 0)))
@@ -51,16 +56,33 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
     if near and len(local) >= len(cores):
         cleanup.enter_context(taking_turns())
     spare = [slot for slot in spec.spare_slots(distant) if slot % topology.workers in distant]
+    is_timed = distant and spec.options.row.is_automatic
+    links = Links(distant, _lone_seconds(world, topology.rank_of(distant[0]), spec.result_bytes) if is_timed else 0.0)
     if world.rank:
         if not near:
             near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(world.comm, spec)
             cleanup.callback(near.close)
-        return near
+        return near, links
     if not distant:
-        return near
+        return near, links
     far = MessageServer(world.comm, spec, distant, spare)
     cleanup.callback(far.close)
-    return far if len(distant) == topology.workers else MixedServer(near, far)
+    return far if len(distant) == topology.workers else MixedServer(near, far), links
+
+
+def _lone_seconds(world: World, rank: int, nbytes: int) -> float:
+    """How long so many bytes take to that rank, apart from the latency. Earlier trips open TCP's window."""
+    sample, seconds = min(nbytes, _LARGEST_SAMPLE), []
+    for size in (0, 0, 0, 0, sample, sample):
+        if world.rank == 0:
+            payload, began = np.ones(size, np.uint8), time.perf_counter()
+            world.broadcast(payload, to=[rank])
+            world.receive(rank)
+            seconds.append(time.perf_counter() - began)
+        elif world.rank == rank:
+            world.receive(0)
+            wait_for(world.post(0, None))
+    return max(0.0, seconds[-1] - min(seconds)) * nbytes / sample if seconds else 0.0
 
 
 class MixedServer:

@@ -65,7 +65,6 @@ class RemoteWorkers(Runtime):
         self._overdue: dict[int, float] = {}  # since when, by slot
         self._workers, coordinator.sheet.traffic = spec.options.workers, link.traffic
         self._failure: Outcome | None = None
-        self._is_pipelined = len(link.reads) > self._workers
         self._start_clock()
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
@@ -142,7 +141,7 @@ class RemoteWorkers(Runtime):
     def _hand_out(self, execute: Execute, now: float) -> float:
         """Returns how long the server may then wait for replies."""
         execute(self._coordinator.hand_out(now))
-        return min(TICK, max(0.0, self._coordinator.next_due - now)) if self._is_pipelined else TICK
+        return min(TICK, max(0.0, self._coordinator.next_due - now)) if self._coordinator.keeps_times else TICK
 
     def _collect(self, execute: Execute, timeout: float) -> None:
         longest = self._deadlines.longest

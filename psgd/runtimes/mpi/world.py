@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from psgd.core.coordinator import FAILED
-from psgd.runtimes.mpi.patience import wait_for
+from psgd.runtimes.mpi.patience import wait_for, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI, PROCESS
 from psgd.runtimes.outcome import REFUSED, Outcome, failure
 from psgd.runtimes.watcher import Watcher
@@ -59,7 +59,7 @@ class World:
         ranks = [rank for rank in (range(1, self.size) if to is None else to) if rank not in PROCESS.absent]
         for rank in ranks:
             try:
-                sent = wait_for(self.post(rank, value), _SET_UP_PATIENCE)
+                sent = wait_for_transfer(self.post(rank, value), _SET_UP_PATIENCE)
             except MPI.Exception:  # a killed rank, under ULFM
                 sent = False
             if not sent:
