@@ -17,7 +17,7 @@ _REMEMBERED = 6  # jobs
 _MARGIN = 0.05  # of the time that computing takes, by which a read aims to be early
 _WORTH_HIDING = 0.25  # the time in transit that repays a read's being early by 1
 _LEAST_GAP = 2e-3  # seconds; a server cannot keep a finer time
-_PROBING = 0.03  # of the gap, in the time that a job is under way
+_PROBING = 0.06  # of the gap, in the time that a job is under way
 
 
 class LinkPace:
@@ -29,7 +29,7 @@ class LinkPace:
 
     def __init__(self, workers: Collection[int], lone_seconds: float) -> None:
         self.workers = frozenset(workers if lone_seconds >= _LEAST_GAP else ())
-        self.gap = self._usual = lone_seconds
+        self.gap = self._usual = self._lone = lone_seconds
         self._quickest: dict[int, float] = {}  # in transit, by worker
         self._queued: deque[float] = deque(maxlen=_REMEMBERED // 2)
 
@@ -37,8 +37,8 @@ class LinkPace:
         self._quickest[job.worker] = quickest = min(job.in_transit, self._quickest.get(job.worker, math.inf))
         self._queued.append(job.in_transit - quickest)
         excess, under_way = min(self._queued) - self._usual / 4, max(job.arrived - job.started, self._usual)
-        if excess < 0 and is_holding_back:
-            self._usual *= 1 - _PROBING * self._usual / under_way
+        if excess > 0 or is_holding_back:
+            self._usual = min(self._lone, self._usual * (1 + math.copysign(_PROBING * self._usual / under_way, excess)))
         self.gap = self._usual * (1 + min(1.0, max(0.0, excess) / under_way))
 
 

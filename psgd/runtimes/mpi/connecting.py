@@ -21,6 +21,7 @@ from psgd.runtimes.mpi.shared_memory import Invitation, SharedMemoryServer, Shar
 from psgd.runtimes.mpi.world import World
 
 _LARGEST_SAMPLE = 1 << 24  # bytes
+_ROUND_TRIPS = 3  # in a timed transfer: MPI's handshake, a wait for TCP's window, and the answer
 
 
 def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: ExitStack) -> tuple[Any, Links]:
@@ -82,7 +83,7 @@ def _lone_seconds(world: World, rank: int, nbytes: int) -> float:
         elif world.rank == rank:
             world.receive(0)
             wait_for(world.post(0, None))
-    return max(0.0, seconds[-1] - min(seconds)) * nbytes / sample if seconds else 0.0
+    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample if seconds else 0.0
 
 
 class MixedServer:
