@@ -48,7 +48,7 @@ class Cluster:
 @contextmanager
 def cluster(rates: Sequence[str], latency_ms: float = 0) -> Iterator[Cluster]:
     """Each host's link carries its rate, as tc writes it, each way. A frame between two hosts takes the latency."""
-    switch = f"psgd-{os.getpid()}"
+    switch, burst = f"psgd-{os.getpid()}", "16k" if latency_ms else "128k"  # wirefilter loses frames in a long burst
     with ExitStack() as cleanup:
         for name in (switch, *(f"{switch}-{number}" for number in range(1, len(rates) + 1))):
             _run(f"ip netns add {name}")
@@ -65,7 +65,7 @@ def cluster(rates: Sequence[str], latency_ms: float = 0) -> Iterator[Cluster]:
             for device in ("eth0", "lo"):
                 _run(f"ip -n {host} link set {device} up")
             for name, device in ((switch, port), (host, "eth0")):
-                _run(f"tc -n {name} qdisc add dev {device} root tbf rate {rate} burst 128k latency 500ms")
+                _run(f"tc -n {name} qdisc add dev {device} root tbf rate {rate} burst {burst} latency 500ms")
         login = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ssh")
         login.write_text(_LOGIN.format(switch=switch))
         login.chmod(0o700)

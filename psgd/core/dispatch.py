@@ -17,7 +17,9 @@ _REMEMBERED = 6  # jobs
 _MARGIN = 0.05  # of the time that computing takes, by which a read aims to be early
 _WORTH_HIDING = 0.25  # the time in transit that repays a read's being early by 1
 _LEAST_GAP = 2e-3  # seconds; a server cannot keep a finer time
-_PROBING = 0.06  # of the gap, in the time that a job is under way
+_PROBING = 0.05, 0.01  # of the gap, in the time that a job is under way: while far from a short queue, and near one
+_TOLERATED = 0.25  # gaps spent in a queue, which keep the link from running dry
+_DRAINING = 0.5  # of any longer wait, in the time that a job is under way
 
 
 class LinkPace:
@@ -32,14 +34,22 @@ class LinkPace:
         self.gap = self._usual = self._lone = lone_seconds
         self._quickest: dict[int, float] = {}  # in transit, by worker
         self._queued: deque[float] = deque(maxlen=_REMEMBERED // 2)
+        self._has_met_queue = False
 
     def arrived(self, job: Job, is_holding_back: bool) -> None:
-        self._quickest[job.worker] = quickest = min(job.in_transit, self._quickest.get(job.worker, math.inf))
+        quickest = self._quickest.get(job.worker)
+        self._quickest[job.worker] = min(job.in_transit, quickest or math.inf)
+        if quickest is None:
+            return
         self._queued.append(job.in_transit - quickest)
-        excess, under_way = min(self._queued) - self._usual / 4, max(job.arrived - job.started, self._usual)
+        excess, under_way = min(self._queued) - _TOLERATED * self._usual, max(job.arrived - job.started, self._usual)
+        self._has_met_queue |= excess > 0
         if excess > 0 or is_holding_back:
-            self._usual = min(self._lone, self._usual * (1 + math.copysign(_PROBING * self._usual / under_way, excess)))
-        self.gap = self._usual * (1 + min(1.0, max(0.0, excess) / under_way))
+            step = math.copysign(
+                _PROBING[self._has_met_queue and excess < 2 * self._usual] * self._usual / under_way, excess
+            )
+            self._usual = min(1.5 * self._lone, self._usual * (1 + step))
+        self.gap = self._usual * (1 + _DRAINING * max(0.0, excess) / under_way)
 
 
 class Dispatch:

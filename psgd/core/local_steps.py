@@ -68,9 +68,6 @@ class LocalRule(Rule):
     def begin_job(self, settings: np.ndarray) -> None:
         """Forget the last job, so that a result does not depend on who computes it."""
 
-    def end_job(self) -> None:
-        pass
-
 
 class LocalSteps(SteppingWorker):
     def __init__(
@@ -86,7 +83,6 @@ class LocalSteps(SteppingWorker):
         self._factor = float(self.read.settings[0])
         self._rule.begin_job(self.read.settings[1:])
         samples, loss = self._take_steps(((number * steps + k, turn * steps + k) for k in range(steps)), worker)
-        self._rule.end_job()
         np.subtract(self.read.values, self._x.values, out=self.result.values)
         return samples, self._finish(loss)
 

@@ -37,15 +37,13 @@ class TimeSheet:
 
     def totals(self) -> dict[str, Any]:
         """As summary.json has them."""
-        seconds = {"computing": self.computing, "evaluating": self.evaluating, "bound": self.bound}
-        idle = max(0.0, sum(last - self._origin for last in self.last_answers) - sum(seconds.values()))
+        known = {"computing": self.computing, "evaluating": self.evaluating, "bound": self.bound}
+        idle = max(0.0, sum(last - self._origin for last in self.last_answers) - sum(known.values()))
         link = min(idle, self.traffic.seconds)  # a pipeline hides the rest
-        seconds |= {"link": link, "server": idle - link}
-        counts = {"bytes_sent": self.traffic.sent, "bytes_received": self.traffic.received}
-        counts["jobs_pipelined"] = self.pipelined
-        return {"worker_seconds": _added(seconds, self._earlier.get("worker_seconds", {}))} | _added(
-            counts, self._earlier
-        )
+        totals = {f"{use}_seconds": seconds for use, seconds in (known | {"link": link, "server": idle - link}).items()}
+        totals |= {"bytes_sent": self.traffic.sent, "bytes_received": self.traffic.received}
+        totals["jobs_pipelined"] = self.pipelined
+        return {name: figure + self._earlier.get(name, 0) for name, figure in totals.items()}
 
     def save_state(self) -> dict[str, Any]:
         return {"waited": list(self.waited), "totals": self.totals()}
@@ -53,7 +51,3 @@ class TimeSheet:
     def load_state(self, state: dict[str, Any]) -> None:
         self.waited[: len(state["waited"])] = state["waited"]
         self._earlier = state.get("totals", {})
-
-
-def _added(figures: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
-    return {name: figure + earlier.get(name, 0) for name, figure in figures.items()}

@@ -15,6 +15,7 @@ from psgd.pytorch.optimizer_rule import TorchOptimizer
 
 # What a scheduler may change: each setting, with the number of places that it takes in a read.
 _TRAVELLING = {"lr": 1, "momentum": 1, "weight_decay": 1, "betas": 2}
+_MOMENTA_IN_A_JOB = 8  # lifetimes
 
 
 class _InJobs(TorchOptimizer):
@@ -77,8 +78,14 @@ class SchedulerKeeper(_InJobs):
 class JobOptimizer(_InJobs, LocalRule):
     """On a worker. Torch's own optimizers start each job without state, and others as they were given."""
 
+    _largest_beta = 1.0
+
+    def shorten_momentum(self, steps: int) -> None:
+        """Adam's starts anew in each job, and a long one would make the job's first gradients count the most."""
+        self._largest_beta = max(0.0, 1 - _MOMENTA_IN_A_JOB / steps)
+
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        self._make_scheduler = None
+        self._make_scheduler = self._interval = None
         state = super().initial_state(x)
         self._change = None  # a replay's log only describes the optimizer here
         is_torchs = optimizers.is_torchs_own(type(self.optimizer))
@@ -96,3 +103,6 @@ class JobOptimizer(_InJobs, LocalRule):
             self.optimizer.state.clear()
         for group, key, numbers in self._places(settings):
             group[key] = tuple(numbers.tolist()) if len(numbers) > 1 else numbers.item()
+        if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            for group in self._trained_groups():
+                group["betas"] = min(group["betas"][0], self._largest_beta), group["betas"][1]

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from psgd.options.declared import Options
 from psgd.runs.run import Run
+from psgd.runs.time_use import time_use
 
 
 def summary_text(run: Run) -> str:
@@ -14,13 +16,16 @@ def summary_text(run: Run) -> str:
     names = list(summary)
     metrics = [f"{name} {_short(summary[name])}" for name in names[names.index("workers") + 1 :]]
     status = f"{run.status}, but {summary['reason']}" if summary.get("worsened") else run.status
+    steps, use = options["local_steps"], time_use(summary, Options(**options))
+    jobs = f"jobs of {steps} steps" if steps > 1 else "gradients"
     lines = [
         f"{status}: {_counted(summary['updates'], 'update')}, {_counted(summary['epochs'], 'epoch')}, in "
         f"{summary['train_seconds']:.2f} {clock} on {_counted(options['workers'], 'worker')}",
-        f"gradients: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
+        f"{jobs}: {', '.join(fate for fate in fates if fate[0] != '0') or 'none'}"
         + (f" ({rate:,.{0 if rate >= 100 else 2}f} a second)" if rate else ""),
         f"delay: mean {summary['mean_delay']:.2f}, max {summary['max_delay_seen']} ({bound})",
         _worth(summary, options["workers"]),
+        use and f"workers' time: {use.sentence()}",
         ", ".join(metrics),
         f"saved in {run.path}",
     ]

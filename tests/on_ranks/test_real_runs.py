@@ -43,6 +43,37 @@ def test_a_real_run_equals_its_replay(train, algorithm, transport):
         assert psgd.replay(run, cnn_problem(seed=1)).identical
 
 
+@pytest.mark.parametrize(
+    ("transport", "options"),
+    [
+        ("messages", {"wire": "int4"}),
+        ("messages", {"wire": "bfloat16", "pipeline": "on", "local_steps": 2}),
+        ("mixed", {"wire": "int4", "pipeline": "on", "local_steps": 3, "on_stale": "drop", "max_delay": 5}),
+        ("mixed", {"wire": "int8", "algorithm": "sync", "local_steps": 2}),
+        ("auto", {"pipeline": "on", "aggregate": 2}),
+    ],
+)
+def test_pipelines_codecs_and_local_steps_resume_and_replay(train, transport, options):
+    options = options | {"optimizer": lambda parameters: torch.optim.Adam(parameters, 0.01), "batch_size": 8}
+    first = train(cnn_problem(), transport, updates=9, eval_every=4, **options)
+    run = train(cnn_problem(), transport, updates=24, out=first.path, resume=True, **options)
+    if run.is_main:
+        audit(run)
+        assert run.summary["loss"] < run.metrics.loss[0] and psgd.replay(run, cnn_problem()).identical
+        assert bool(run.summary["jobs_pipelined"]) == ("algorithm" not in options)
+        assert bool(run.summary["bytes_sent"]) == (transport != "auto")
+
+
+def test_a_large_read_arrives_while_its_worker_computes(train, monkeypatch):
+    threads, advance = set(), channel.Channel.advance
+    monkeypatch.setattr(channel.Channel, "advance", lambda self: threads.add(threading.get_ident()) or advance(self))
+    run = train(Ones(1_000_000), "messages", pipeline="on", worker_time=0.05, updates=24, lr=1, eval_every="never")
+    assert (run.weights["x"] == -24).all() and len(threads) == (1 if run.is_main else 2)
+    assert not run.is_main or run.ledger.loss.max() == 0
+    assert run.summary["bytes_received"] == pytest.approx(24 * 4e6, rel=1e-3)
+    assert run.summary["computing_seconds"] >= 24 * 0.05
+
+
 @pytest.mark.parametrize("transport", ["auto", "messages"])
 @pytest.mark.parametrize("on_stale", ["wait", "drop"])
 @pytest.mark.parametrize("max_delay", [0, 2, 8])
@@ -200,12 +231,21 @@ def test_a_nan_raises_on_every_rank_and_leaves_the_model_as_it_was(train):
     torch.testing.assert_close(problem.model.state_dict(), small_cnn().state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("transport", ["auto", "messages"])
-@pytest.mark.parametrize("on_stale", ["wait", "drop"])
-def test_an_overdue_job_goes_to_another_worker_and_the_late_one_rejoins(train, rank, transport, on_stale):
+@pytest.mark.parametrize(
+    ("transport", "on_stale", "options"),
+    [("auto", "wait", {}), ("messages", "drop", {}), ("messages", "wait", {"pipeline": "on", "wire": "int8"})],
+)
+def test_an_overdue_job_goes_to_another_worker_and_the_late_one_rejoins(train, rank, transport, on_stale, options):
     problem = Faulty(lambda: time.sleep(0.6 * (rank == 2)) or 1)
     run = train(
-        problem, transport, worker_timeout=0.2, worker_time=0.01, seconds=1.2, eval_every="never", on_stale=on_stale
+        problem,
+        transport,
+        worker_timeout=0.2,
+        worker_time=0.01,
+        seconds=1.2,
+        eval_every="never",
+        on_stale=on_stale,
+        **options,
     )
     if run.is_main:
         audit(run)
@@ -258,7 +298,7 @@ def test_nothing_carries_over_from_run_to_run(train, request):
     before = held()
     train(cnn_problem(), updates=5, algorithm="hogwild")
     for transport in TRANSPORTS * 2:
-        run = train("quadratic", transport, updates=30, on_stale="drop", max_delay=0)
+        run = train("quadratic", transport, updates=30, on_stale="drop", max_delay=0, pipeline="on", dimension=600)
         assert not run.is_main or psgd.replay(run).identical
     assert held() == before
 

@@ -35,7 +35,7 @@ from psgd.version import VERSION
 
 _MOST_ROWS, _MOST_WARNINGS = 500, 5
 _SPEEDUPS = "speedups.csv"
-_OCCASIONAL_FIGURES = {"loss", "theory", "delay-map", "shuffling", "speedup"}
+_OCCASIONAL_FIGURES = {"loss", "time", "theory", "delay-map", "shuffling", "speedup"}
 _CELL_METRICS = ["updates", "train_seconds", "mean_delay", "max_delay_seen", "loss", "grad_norm", "test_accuracy"]
 
 

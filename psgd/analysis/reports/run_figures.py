@@ -25,8 +25,10 @@ from psgd.analysis.reports.figure import (
 from psgd.analysis.theory.guides import BoundCurve, Rebuilder, bound_curve
 from psgd.core.coordinator import DIVERGED
 from psgd.core.job import APPLIED
+from psgd.options.declared import Options
 from psgd.runs.ledger import SHARE
 from psgd.runs.run import Run
+from psgd.runs.time_use import TimeUse, time_use
 
 _MOST_BARS, _MOST_WORKERS, _JOBS_PER_WORKER = 120, 32, 12
 
@@ -43,6 +45,8 @@ def run_pictures(run: Run, rebuilder: Rebuilder | None = None) -> Iterator[Pictu
         yield _shares(applied)
     if len(run.ledger):
         yield _timeline(run)
+    if use := time_use(run.summary, Options(**run.config["options"])):
+        yield _time_use(use)
     if curve := bound_curve(run, rebuilder):
         yield _bound(curve)
 
@@ -142,7 +146,7 @@ def draw_timeline(axes: Axes, run: Run) -> str:
     applied, wasted = jobs[jobs.outcome == APPLIED], jobs[jobs.outcome != APPLIED]
     held = applied[applied.seconds > applied.arrived]
     for part, since, until, colour, label in (
-        (applied, "started", "arrived", COLOURS[0], "computing"),
+        (applied, "started", "arrived", COLOURS[0], "under way"),
         (held, "arrived", "seconds", COLOURS[1], "held for the bound"),
         (wasted, "started", "seconds", ALARM, "dropped or lost"),
     ):
@@ -159,6 +163,14 @@ def draw_timeline(axes: Axes, run: Run) -> str:
     part_of_run = "the whole run" if count >= len(ledger) else "the stretch around the largest delay"
     caption = f"A bar for each job, over {part_of_run}" + f", for {rows} of {workers:,} workers" * (rows < workers)
     return f"{caption}." + " A dropped job's bar ends when the server gave it up." * bool(len(wasted))
+
+
+def _time_use(use: TimeUse) -> Picture:
+    figure, (axes,) = panels(1, height=2.0)
+    axes.barh(list(use.shares), [100 * share for share in use.shares.values()], color=COLOURS[0])
+    axes.set(xlabel="percent of the workers' time", xlim=(0, 100))
+    axes.invert_yaxis()
+    return Picture("time", "Where the time went", f"It went to {use.sentence()}.", figure)
 
 
 def _bound(curve: BoundCurve) -> Picture:

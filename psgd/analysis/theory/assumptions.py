@@ -34,6 +34,7 @@ def of_options(options: Options, samples: int) -> Iterator[str]:
         if options.partition != "shared" and options.workers > 1:
             yield "workers own their rows, so their gradients are biased; it needs --partition shared"
     changes = {"--rule": options.rule, "--clip-grad-norm": options.clip_grad_norm, "--wire": options.wire != "exact"}
+    changes["--local-steps"] = options.local_steps > 1
     yield from (f"{flag} changes the update" for flag, given in changes.items() if given)
 
 
