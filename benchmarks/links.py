@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from hosts import ONLY_TCP, cluster
-from timing import medians, print_table, summary_of
+from timing import keywords_of, medians, print_table, summary_of
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
@@ -96,19 +96,14 @@ def predicted(setting: Setting, contender: str, seconds: float) -> float:
     return _rate(
         summary_of(
             problem(setting._replace(gradient_seconds=0)), simulate=True, link=link, workers=setting.workers,
-            worker_time=setting.gradient_seconds, seconds=seconds, **_keywords(contender),
+            worker_time=setting.gradient_seconds, seconds=seconds, **keywords_of(contender),
         ),
         contender,
     )  # fmt: skip
 
 
-def _keywords(contender: str) -> dict[str, str]:
-    words = contender.split()
-    return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
-
-
 def _rate(summary: dict[str, Any], contender: str) -> float:
-    return summary["gradients_per_second"] * int(_keywords(contender).get("local_steps", 1))
+    return summary["gradients_per_second"] * int(keywords_of(contender).get("local_steps", 1))
 
 
 def ddp_rank(hook: int, rank: int, seconds: float) -> None:

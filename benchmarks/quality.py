@@ -3,7 +3,8 @@
     python benchmarks/quality.py [RECIPE ...] [--workers 4 16 64] [--algorithms auto sync con] [--seeds 3] [--real]
     python benchmarks/quality.py [RECIPE ...] --step-sizes
 
-`sync` is DDP's arithmetic. Runs are simulated unless `--real` is given. `finetune` needs the transformers package.
+`sync` is DDP's arithmetic. An algorithm may have options after it, as in "auto --wire int4". Runs are simulated unless
+`--real` is given. `finetune` needs the transformers package.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 from recipes import RECIPES
-from timing import print_table, summary_of
+from timing import keywords_of, print_table, summary_of
 
 import psgd
 
@@ -28,7 +29,9 @@ def loss_of(name: str, algorithm: str, workers: int, seed: int, real: bool = Fal
     recipe = RECIPES[name]
     torch.manual_seed(seed)
     problem = recipe.problem()
-    updates = max(1, recipe.gradients // workers) if algorithm == "sync" else recipe.gradients
+    options = keywords_of(f"--algorithm {algorithm}")
+    per_update = (workers if options["algorithm"] == "sync" else 1) * int(options.get("local_steps", 1))
+    updates = max(1, recipe.gradients // per_update)
 
     def scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
         # Taken at each update's middle, so that none of sync's few updates has a step size of 0.
@@ -38,7 +41,6 @@ def loss_of(name: str, algorithm: str, workers: int, seed: int, real: bool = Fal
     try:
         loss = summary_of(
             problem,
-            algorithm=algorithm,
             workers=workers,
             updates=updates,
             batch_size=recipe.batch_size,
@@ -48,7 +50,7 @@ def loss_of(name: str, algorithm: str, workers: int, seed: int, real: bool = Fal
             clip_grad_norm=recipe.clip_grad_norm,
             seed=seed,
             threads=1,
-            **clock,
+            **clock | options,
         )["test_loss"]
     except psgd.Diverged:
         loss = math.inf

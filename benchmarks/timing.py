@@ -33,6 +33,12 @@ def command(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "psgd", *map(str, words)], check=True, stdout=subprocess.DEVNULL)
 
 
+def keywords_of(flags: str) -> dict[str, str]:
+    """Options for `psgd.train`, from their command-line form."""
+    words = flags.split()
+    return {flag[2:].replace("-", "_"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
+
+
 def summary_of(problem: Any, **options: Any) -> dict[str, Any]:
     """Of a run with the bound and the ledger on, and with no evaluation while its clock runs."""
     with tempfile.TemporaryDirectory() as out:
