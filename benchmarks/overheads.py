@@ -55,7 +55,7 @@ def server(folder: Path) -> None:
         metrics = _server_figures(problem, seconds=3, **options)
         return 1e6 * np.ptp(metrics.cpu) / metrics.version.max()
 
-    model, loss, data, batch_size = build("resnet")
+    model, loss, data, batch_size, _ = build("resnet")
     resnet = psgd.TorchProblem(model, loss, data)
     costs = medians({"10 parameters": lambda: cost(Sized(10)), "resnet": lambda: cost(resnet)}, 3)
     step = (

@@ -102,7 +102,7 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
     forward = (
         torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if trial.peer == "ddp" else model
     )
-    optimizer = torch.optim.Adam(parameters) if trial.adam else torch.optim.SGD(parameters, trial.lr)
+    optimizer = torch.optim.Adam(parameters) if trial.adam else workload.optimizer(parameters, lr=trial.lr)  # type: ignore[call-arg]
 
     def through_server() -> None:
         gradient = torch.nn.utils.parameters_to_vector(parameter.grad for parameter in parameters)  # type: ignore[misc]

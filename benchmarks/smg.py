@@ -44,7 +44,7 @@ def main(path: str) -> None:
     sparse = problem.features.copy()
     sparse.indices, sparse.indptr = sparse.indices.astype(np.int32), sparse.indptr.astype(np.int32)
     classifier = SGDClassifier("log_loss", max_iter=EPOCHS, tol=None, fit_intercept=False)
-    model, loss, data, batch_size = build("mlp")
+    model, loss, data, batch_size, _ = build("mlp")
     mlp = psgd.TorchProblem(model, loss, data)
     torch.set_num_threads(1)
     rates = medians(

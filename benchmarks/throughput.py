@@ -27,6 +27,7 @@ class Case(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012
 
 
+_TABLES = {"algorithm": "auto", "optimizer": "adagrad"}
 CASES = {
     "mlp": Case("mlp", RIVALS),
     "own-class": Case("own_class", RIVALS),
@@ -37,6 +38,10 @@ CASES = {
     "lstm": Case("lstm", RIVALS),
     "resnet": Case("resnet", (*RIVALS[:3], *(peer + LAST for peer in RIVALS[1:]))),
     "wide": Case("wide", RIVALS),
+    "ratings-1m": Case("ratings-1m", ("serial", "ddp", "hogwild"), _TABLES),
+    "ratings-10k": Case("ratings-10k", (), _TABLES),
+    "ratings-10m": Case("ratings-10m", ("ratings-10k",), _TABLES),
+    "clicks": Case("clicks", ("serial", "ddp", "hogwild"), _TABLES),
     "messages": Case("mlp", ("rpc",), {"transport": "messages"}),
     "adam": Case("mlp", ("ddp",), {"optimizer": "adam", "lr": 0.001}),
     "dataset": Case("dataset", ("ddp",)),
@@ -57,7 +62,7 @@ def ours(name: str, seconds: float) -> float:
     options = {"algorithm": "con", "workers": 2, "seconds": seconds, "lr": 0.01} | case.options
     if name == "synthetic-mlp":
         return rate_of(name, samples=50_000, **options)
-    model, loss, data, batch_size = build(case.workload)
+    model, loss, data, batch_size, _ = build(case.workload)
     return rate_of(psgd.TorchProblem(model, loss, data), batch_size=batch_size, **options)
 
 

@@ -1,5 +1,7 @@
 """The models and data that psgd and its peers are timed on, written as a user would write them."""
 
+import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ class Workload(NamedTuple):
     loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     data: Any
     batch_size: int
+    optimizer: type[torch.optim.Optimizer] = torch.optim.SGD
 
 
 def _dense(*widths: int, activation: type[nn.Module]) -> nn.Module:
@@ -148,9 +151,49 @@ def dataset() -> Workload:
     return workload._replace(data=_NoisySamples(workload.data))
 
 
+def _popular(rows: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Ids whose frequency falls as one over their rank."""
+    return (torch.rand(shape) * math.log(rows)).exp().long().clamp(max=rows) - 1
+
+
+class _Ratings(nn.Module):
+    def __init__(self, users: int) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(rows, 32, sparse=True) for rows in (users, users // 10))
+
+    def forward(self, pairs: torch.Tensor) -> torch.Tensor:
+        user, item = (table(ids) for table, ids in zip(self.tables, pairs.unbind(1), strict=True))
+        return (user * item).mean(1)
+
+
+def ratings(users: int) -> Workload:
+    """Matrix factorisation, with a tenth as many items as users."""
+    pairs = torch.stack([torch.randint(users, (10**6,)), _popular(users // 10, (10**6,))], 1)
+    return Workload(_Ratings(users), nn.MSELoss(), TensorDataset(pairs, torch.rand(10**6)), 256, torch.optim.Adagrad)
+
+
+class _Clicks(nn.Module):
+    SIZES = tuple(round(4 * 250_000 ** (table / 25)) for table in range(26))
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.EmbeddingBag(rows, 16, mode="sum", sparse=True) for rows in self.SIZES)
+        self.head = _dense(26 * 16, 256, 64, 1, activation=nn.ReLU)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(torch.cat([table(ids[:, place]) for place, table in enumerate(self.tables)], 1))[:, 0]
+
+
+def clicks() -> Workload:
+    """26 tables of 4 to a million rows, with two ids in each bag, under a dense head. Nothing was tuned to it."""
+    ids = torch.stack([_popular(rows, (100_000, 2)) for rows in _Clicks.SIZES], 1)
+    data = TensorDataset(ids, torch.rand(100_000).round())
+    return Workload(_Clicks(), nn.BCEWithLogitsLoss(), data, 256, torch.optim.Adagrad)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make for make in (mlp, own_class, own_loss, lenet, transformer, lstm, wide, resnet, dataset)
-}
+    make.__name__: make for make in (mlp, own_class, own_loss, lenet, transformer, lstm, wide, resnet, dataset, clicks)
+} | {f"ratings-{name}": functools.partial(ratings, 10**power) for name, power in (("10k", 4), ("1m", 6), ("10m", 7))}
 
 
 def build(name: str, seed: int = 0) -> Workload:

@@ -22,6 +22,13 @@ def test_the_cnn_under_mpiexec():
     assert command.stdout.count("accuracy: ") == 1 and float(command.stdout.split()[-1]) > 0.95
 
 
+def test_the_recommender():
+    command = run_command([sys.executable, EXAMPLES / "recommender.py"])
+    assert command.status == 0, command.stderr
+    run = psgd.load_run(*Path("runs").iterdir())
+    assert run.summary["test_loss"] < 0.3 and run.config["options"]["tables"] == "users.weight items.weight"
+
+
 def test_the_numpy_objective():
     command = run_command([sys.executable, EXAMPLES / "numpy_objective.py"])
     assert "identical=True" in command.stdout, command.stderr

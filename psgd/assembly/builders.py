@@ -1,5 +1,6 @@
 """Each role's parts, from a spec. Every runtime builds them here."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,15 +16,18 @@ from psgd.core.dispatch import Dispatch, LinkPace
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
 from psgd.core.local_steps import DisplacementServer, LocalRule, LocalSteps
+from psgd.core.objective import ModelState
 from psgd.core.overlap import Overlap
 from psgd.core.rule import Rule, overrides
 from psgd.core.sampling import evaluation_rows
 from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
 from psgd.core.shard_memory import ShardMemory
+from psgd.core.table_server import TableServer
 from psgd.core.time_sheet import Links
 from psgd.core.worker import JobWorker, RoundingWorker, Worker
 from psgd.errors import InputError, unknown
+from psgd.host.mapped import moved_out
 from psgd.options.declared import Options
 from psgd.options.parsing import parse_span
 from psgd.problems.loading import find
@@ -50,9 +54,15 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
     options, x = spec.options, Vector(spec.layout, raw)
     spec.objective.state.pack(x)
     rule, stepper = build_rules(spec)
+    kind: Callable[..., Server] = DisplacementServer if options.local_steps > 1 else Server
+    if spec.layout.tables:
+        tables = list(map(moved_out, spec.objective.state.tables()))
+        kind = functools.partial(TableServer, arrays=tables)
+        if stepper is not rule:
+            stepper.tables = dict(zip((table.name for table in spec.layout.tables), tables, strict=True))  # type: ignore[attr-defined]
     if optimizer_log:
         stepper.follow(optimizer_log)  # type: ignore[attr-defined]
-    return (DisplacementServer if options.local_steps > 1 else Server)(
+    return kind(
         x,
         rule,
         stepper,
@@ -87,7 +97,7 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     stepper = _STEPPERS[spec.options.row.rule](spec)
     if isinstance(rule, Overlap):
         rule.shapes = [segment.shape for segment in spec.layout.parameters]
-        if not can_steer(spec.options, spec.optimizer):
+        if not can_steer(spec.options, spec.optimizer, spec.objective.state):
             found = type(spec.optimizer).__name__ if spec.optimizer else spec.options.algorithm
             raise InputError(
                 "--rule overlap steers torch's own SGD, Adam, AdamW, RMSprop and Adagrad, without hooks or maximize, "
@@ -103,15 +113,17 @@ def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     return (stepper, stepper) if isinstance(stepper, writes.GrantedWrites) else (rule, stepper or rule)
 
 
-def can_steer(options: Options, optimizer: Any) -> bool:
+def can_steer(options: Options, optimizer: Any, state: ModelState) -> bool:
     """Whether the overlap rule knows the run's step. `optimizer` is the user's own, or None."""
     if options.row.rule != "optimizer" or options.write != "all":
         return False
     if optimizer is None or options.local_steps > 1:
         return True
     from psgd.pytorch import steering
+    from psgd.pytorch.state import TorchState
 
-    return steering.can_steer(optimizer)
+    dense = state.flat.parameters if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
+    return steering.can_steer(optimizer, dense)
 
 
 def _lr(options: Options) -> float:

@@ -13,6 +13,7 @@ import numpy as np
 
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import digest
+from psgd.core.layout import Vector
 from psgd.core.sampling import evaluation_rows
 from psgd.core.worker import trial_worker
 from psgd.host import provenance
@@ -29,7 +30,7 @@ _AT_ONCE = 1 << 12
 def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
     """At the problem's present weights. None if the job fails here, which a worker will then report."""
     objective, seed = spec.objective, spec.options.seed
-    is_large = sum(array.size for array in objective.state.weights().values()) > _LARGE_MODEL
+    is_large = sum(array.size for array in objective.state.weights_for_workers().values()) > _LARGE_MODEL
     rows = evaluation_rows(objective.data.samples, min(spec.options.batch_size, 2 if is_large else _MOST_ROWS), seed)
     with _threads(len(sys.modules)).restored() as threads:
         threads.use(4 if is_large else 1)
@@ -38,7 +39,7 @@ def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
                 _, loss = worker.compute(stream, 0, 0)
         except Exception:
             return None
-        metrics = {"loss": loss, **_sketch(worker.result.parameters)}
+        metrics = {"loss": loss, **_sketch(worker.result)}
     libraries = provenance.versions(["numpy", *["torch"] * bool(objective.settings)])
     machine = [provenance.processor_model(), libraries["numpy"], objective.settings]
     machine += [libraries["torch"]] if objective.settings else []
@@ -77,9 +78,11 @@ def _agree(found: Probe | None, expected: Probe, tolerance: float) -> bool:
     return bool(found and all(abs(found[name] - expected[name]) <= tolerance * size for name, size in scales.items()))
 
 
-def _sketch(gradient: np.ndarray) -> dict[str, float]:
+def _sketch(result: Vector) -> dict[str, float]:
     """Its norm, and its product with a fixed vector that has no period, so that moved entries show."""
     squares = projection = 0.0
+    parts = [rows.values.reshape(-1) for rows in result.rows]
+    gradient = np.concatenate([result.parameters, *parts]) if parts else result.parameters
     for start in range(0, len(gradient), _AT_ONCE):
         part = gradient[start : start + _AT_ONCE].astype(np.float64)
         squares += float(part @ part)

@@ -9,11 +9,11 @@ from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import data_changes, differences
 from psgd.core.objective import Objective
 from psgd.core.partition import partition
-from psgd.core.problem import numpy_objective
+from psgd.core.problem import is_sparse, numpy_objective
 from psgd.core.sampling import Sampler
 from psgd.errors import InputError
 from psgd.options.declared import EVAL_SAMPLES, PROBLEM_OPTIONS, Options, check
-from psgd.options.resolution import refuse_conflicts, resolve
+from psgd.options.resolution import obstacle_to_tables, refuse_conflicts, resolve
 from psgd.problems.loading import absolute, is_torch_problem, load_problem
 from psgd.runs.run import Run
 
@@ -30,20 +30,21 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
     """Options from another spec or from a run's record come out as they went in. `settings` are torch's."""
     if isinstance(options.rule, str):
         options = dataclasses.replace(options, rule=absolute(options.rule))
-    objective, optimizer, options = _with_model(problem, options, settings)
+    objective, optimizer, options, notices = _with_model(problem, options, settings)
     if options.from_theorem:
         from psgd.assembly import theorem_steps  # it loads SciPy
 
         theorem_steps.check_fit(options)
     if options.row.is_automatic and options.rule is None:
         # Without steering, the careful choice makes a synchronous round's progress from as many gradients.
-        options = dataclasses.replace(options, rule="overlap" if can_steer(options, optimizer) else "staleness-aware")
+        is_steered = can_steer(options, optimizer, objective.state)
+        options = dataclasses.replace(options, rule="overlap" if is_steered else "staleness-aware")
     data = objective.data
     if data.samples < 1:
         raise InputError("the problem has no samples")
     shards = partition(options.partition, data.samples, options.workers, data.labels, options.seed)
     sampler = Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed, options.drop_last)
-    spec = Spec(problem, name and absolute(name), options, objective, sampler, optimizer)
+    spec = Spec(problem, name and absolute(name), options, objective, sampler, optimizer, tuple(notices))
     if options.eval_samples is None:
         rows = max(options.batch_size, spec.rows_in_run // 20) if options.eval_every == "never" else EVAL_SAMPLES
         options = dataclasses.replace(options, eval_samples=min(rows, EVAL_SAMPLES))
@@ -89,18 +90,24 @@ def changes_since(config: Mapping[str, Any], spec: Spec, part: str) -> list[str]
     return data_changes(config[part], spec.objective.data.fingerprint())
 
 
-def _with_model(problem: Any, options: Options, settings: Mapping[str, Any] | None) -> tuple[Objective, Any, Options]:
+def _with_model(
+    problem: Any, options: Options, settings: Mapping[str, Any] | None
+) -> tuple[Objective, Any, Options, list[str]]:
     if is_torch_problem(problem):
         from psgd.pytorch.objective import torch_objective
 
-        objective, optimizer, memory_format = torch_objective(problem, options, settings)
-        options = dataclasses.replace(options, memory_format=memory_format)
+        objective, optimizer, settled, notices = torch_objective(problem, options, settings)
+        options = dataclasses.replace(options, memory_format=settled["memory_format"], tables=settled["tables"])
     elif options.device != "cpu":
         raise InputError(f"--device {options.device} needs a TorchProblem")
     else:
-        objective, optimizer = numpy_objective(problem, options.batch_size, options.seed), None
+        if options.tables is None:
+            is_table = options.plain_sgd and not obstacle_to_tables(options) and is_sparse(problem)
+            options = dataclasses.replace(options, tables="x" * is_table)
+        objective = numpy_objective(problem, options.batch_size, options.seed, bool(options.tables))
+        optimizer, notices = None, []
     if isinstance(options.optimizer, str):
-        return objective, None, options
+        return objective, None, options, notices
     from psgd.pytorch.optimizer_rule import trained_parameters
     from psgd.pytorch.optimizers import plain_lr, users_own
 
@@ -108,4 +115,4 @@ def _with_model(problem: Any, options: Options, settings: Mapping[str, Any] | No
     optimizer = optimizer or users_own(options.optimizer, trained)
     if not options.lr_scheduler and (lr := plain_lr(optimizer, trained)) is not None:
         options = dataclasses.replace(options, optimizer="sgd", lr=lr)  # so that no rank or replay needs the object
-    return objective, optimizer, options
+    return objective, optimizer, options, notices

@@ -37,6 +37,7 @@ class Spec:
     objective: Objective
     sampler: Sampler
     optimizer: Any  # the user's own, once it is built; None for a named one
+    notices: tuple[str, ...] = ()  # of choices that the user would not expect
 
     @cached_property
     def layout(self) -> Layout:
@@ -117,7 +118,8 @@ class Spec:
     def libraries(self) -> dict[str, str]:
         """The versions of those whose arithmetic the run depends on."""
         uses_torch = is_torch_problem(self.problem) or not self.options.plain_sgd
-        return versions(["numpy", "scipy", *["torch"] * uses_torch, *["numba"] * self.options.shuffling_momentum])
+        uses_numba = self.options.shuffling_momentum or bool(self.options.tables)
+        return versions(["numpy", "scipy", *["torch"] * uses_torch, *["numba"] * uses_numba])
 
     def schedule(self) -> Schedule:
         options, total = self.options, self.budget.total_updates()

@@ -19,7 +19,7 @@ def axpy_for(dtype: np.dtype) -> Callable[..., object]:
 def add_scaled(target: np.ndarray, factor: float, source: np.ndarray) -> None:
     """target += factor * source, for contiguous vectors of one dtype."""
     size = len(target)
-    if size <= _LONGEST:
+    if 0 < size <= _LONGEST:
         axpy_for(target.dtype)(source, target, size, factor)
     else:
         for start in range(0, size, _LONGEST):

@@ -34,11 +34,15 @@ class LinkPace:
         self.gap = self._usual = self._lone = lone_seconds
         self._quickest: dict[int, float] = {}  # in transit, by worker
         self._queued: deque[float] = deque(maxlen=_REMEMBERED // 2)
-        self._has_met_queue = False
+        self._has_met_queue, self._first_version = False, math.inf
 
     def arrived(self, job: Job, is_holding_back: bool) -> None:
         quickest = self._quickest.get(job.worker)
         self._quickest[job.worker] = min(job.in_transit, quickest or math.inf)
+        self._first_version = min(job.read_version, self._first_version)
+        if job.read_version > self._first_version:  # a coded read of the first has no bytes
+            self._lone = max(min(self._lone, job.in_transit / 2), _LEAST_GAP / 2)
+            self._usual = min(self._usual, 1.5 * self._lone)
         if quickest is None:
             return
         self._queued.append(job.in_transit - quickest)

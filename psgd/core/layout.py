@@ -8,6 +8,8 @@
     marks                                results only: which parameters have a gradient
     count                                results only: how many terms the loss is a mean of
 
+Tables are no part of it: a read can `fetch` their rows, and a result has the gradient's `rows` beside it.
+
 Buffers, averages and counters together are the `state`. A job that takes k steps of a running average b
 returns r = (b_new − K b_read) / G, and the server sets b ← K b + G r. For a moving average K = decay^k and G = 1.
 For the plain mean of all n steps so far, G = k / n and K = 1 − G. That is the serial recurrence at any delay.
@@ -37,6 +39,20 @@ class Segment(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+
+class TableRows(NamedTuple):
+    table: int  # its place in the layout
+    ids: np.ndarray
+    values: np.ndarray  # a row for each
+
+
+Wanted = Sequence[tuple[int, np.ndarray]]  # tables, each with distinct ids
+Fetch = Callable[[Wanted], list[np.ndarray]]
 
 
 class Average(NamedTuple):
@@ -69,10 +85,11 @@ class Layout:
         extras: int = 0,
         overwrites_unchanged: bool = False,
         settings: int = 0,
+        tables: Sequence[Segment] = (),
     ) -> None:
         self.parameters, self.buffers, self.counters = tuple(parameters), tuple(buffers), tuple(counters)
         self.averages, self.overwrites_unchanged = tuple(averages), overwrites_unchanged
-        self.dtype = parameters[0].dtype
+        self.tables, self.dtype = tuple(tables), (*parameters, *tables)[0].dtype
         self.dimension = sum(segment.size for segment in parameters)
         self.spans: dict[str, slice] = {}
         self.nbytes = 0
@@ -85,6 +102,7 @@ class Layout:
         self.mark_region = self._place((), spare=marks)
         self.count_region = self._place((), spare=8 if marks else 0)
         self.state_region = slice(self.buffer_region.start, self.mark_region.start)
+        self.nbytes = self.nbytes or ALIGNMENT
         # What travels as it is, beside the values.
         self.rest_of_read = slice(self.settings_region.start, self.state_region.stop)
         self.rest_of_result = slice(self.state_region.start, self.nbytes)
@@ -131,7 +149,8 @@ class Layout:
 
     def describe(self) -> dict[str, str]:
         """Each segment's dtype and shape by name, to tell one model from another."""
-        segments = (*self.parameters, *self.buffers, *self.counters, *(average.segment for average in self.averages))
+        averages = (average.segment for average in self.averages)
+        segments = (*self.parameters, *self.tables, *self.buffers, *self.counters, *averages)
         return {segment.name: f"{segment.dtype}{list(segment.shape)}" for segment in segments}
 
     def blocks(self, count: int) -> list[slice]:
@@ -158,6 +177,8 @@ class Vector:
         self.count = self.raw[layout.count_region].view(np.float64)  # empty where the samples are the count
         self.state = self.raw[layout.state_region]
         self.has_state = self.state.size > 0
+        self.rows: list[TableRows] = []
+        self.fetch: Any = None  # a `Fetch`, while this is a job's read
 
     def absorb_state(self, result: "Vector") -> None:
         self.buffers[:] = result.buffers
@@ -188,4 +209,7 @@ class Vector:
 
     def loss_if_finite(self, loss: float) -> float:
         """NaN unless both the loss and this result are finite. One dot product is the cheapest test."""
-        return loss if math.isfinite(loss + float(self.values.dot(self.values))) else math.nan
+        square = float(self.values.dot(self.values))
+        for _, _, values in self.rows:
+            square += float(np.vdot(values, values))
+        return loss if math.isfinite(loss + square) else math.nan

@@ -5,7 +5,7 @@ NumPy and torch problems each have an adapter for the three.
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -38,14 +38,27 @@ class ModelState(ABC):
     layout: Layout
 
     @abstractmethod
-    def weights(self) -> Weights:
-        """As a run folder saves them. They may be views."""
+    def weights(self, tables: Sequence[np.ndarray] = ()) -> Weights:
+        """As a run folder saves them, with any `tables` in place of the problem's own. They may be views."""
+
+    def tables(self) -> list[np.ndarray]:
+        """The problem's own, in the layout's order."""
+        return []
+
+    def load_tables(self, tables: Sequence[np.ndarray]) -> None:
+        for own, table in zip(self.tables(), tables, strict=True):
+            own[:] = table
+
+    def weights_for_workers(self) -> Weights:
+        stand_ins = [table[:0] for table in self.tables()]
+        return {name: own for name, own in self.weights(stand_ins).items() if not any(own is s for s in stand_ins)}
 
     def copy_of_weights(self) -> Weights:
         return {name: array.copy() for name, array in self.weights().items()}
 
     @abstractmethod
-    def load(self, weights: Mapping[str, np.ndarray]) -> None: ...
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Any that are not among them stay as they are."""
 
     @abstractmethod
     def pack(self, x: Vector) -> None:

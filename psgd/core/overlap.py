@@ -64,7 +64,7 @@ class Overlap(Rule):
         self._mean_read: np.ndarray | None = None
         self._read, self.delay = x, 0.0  # of the open update, as means over its gradients
         self.edges = row_edges(self.shapes)
-        self._scratch, self._none = np.empty(np.diff(self.edges).max(), x.dtype), x[:0]
+        self._scratch, self._none = np.empty(np.diff(self.edges).max(initial=0), x.dtype), x[:0]
         self._whole = np.array([[0, len(self.edges) - 1, 0, 0]])
         self._plain = np.array([Method(0.0, takes_step=False)], np.float64)
         if workers > 1:  # loaded now, before the clock starts

@@ -1,8 +1,15 @@
 """The overlap rule's one pass over memory, which finishes each row while that is in the cache. This loads Numba."""
 
+import numba
 import numpy as np
 
 from psgd.compiling import vectorised
+
+
+@numba.njit(inline="always")
+def limits(beta: float, delay: float) -> tuple[float, float]:
+    """κ and the floor. Without momentum they are tighter, so that a step near the serial limit stays stable."""
+    return ((1 - beta) ** 0.5, 1 / (delay + 1)) if beta else (0.5, 1 / (2 * delay + 1))
 
 
 @vectorised
@@ -33,8 +40,7 @@ def apply_shares(
         lr, beta, decay, shrink, takes_step, weight, sums_scaled, kept, added, eps, bias, lr_decay = methods[place]
         lr, late = lr / (1 + steps * lr_decay), beta**delay
         root_scale = number((1 - bias ** (steps + 1)) ** -0.5)
-        # Without momentum the limits are tighter, so that a step near the serial limit of stability stays stable.
-        kappa, floor, cut = ((1 - beta) ** 0.5, 1 / (delay + 1), guard) if beta else (0.5, 1 / (2 * delay + 1), 1.0)
+        (kappa, floor), cut = limits(beta, delay), guard if beta else 1.0
         decay, kept, added, eps = number(decay), number(kept), number(added), number(eps)
         for row in range(first_row, end_row):
             start, end = np.uint64(edges[row]), np.uint64(edges[row + 1])  # unsigned, so that the loops vectorise

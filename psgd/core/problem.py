@@ -1,15 +1,16 @@
 """Objectives written in NumPy: the protocol, and its adapter."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from psgd.core.fingerprint import digest
-from psgd.core.layout import Layout, Segment, Vector
+from psgd.core.layout import Layout, Segment, TableRows, Vector
 from psgd.core.objective import Engine, ModelState, Objective, Weights, attributes_kept
 from psgd.core.randomness import Purpose, Streams
+from psgd.core.tables import distinct_ids, kernels
 from psgd.errors import InputError
 from psgd.options.parsing import checked, whole
 
@@ -27,6 +28,8 @@ class Problem(Protocol):
     - `labels`, one for each row, which partitions by label need;
     - `fingerprint()`, a dict of whatever identifies the data, if its public arrays do not;
     - `constants(x)`, its exact smoothness and noise for `psgd.theory`, as docs/theory.md describes;
+    - `coordinates(rows)`, the distinct ones that these rows' terms depend on, or None if the problem is not sparse,
+      with `sparse_gradient(x, coordinates, rows, rng, out)`, where `x` and `out` have just those coordinates;
     - `uses_global_generators = False`, if it draws from `rng` alone, which saves 5 µs a gradient.
     """
 
@@ -41,8 +44,17 @@ class Problem(Protocol):
         raise NotImplementedError("a psgd.Problem needs gradient(x, rows, rng, out)")
 
 
-def numpy_objective(problem: Problem, batch_size: int, seed: int) -> Objective:
-    return Objective(_Rows(problem), _Iterate(problem, seed), lambda place: _OwnGradient(problem, batch_size), {})
+def numpy_objective(problem: Problem, batch_size: int, seed: int, is_table: bool = False) -> Objective:
+    """If the vector `is_table`, each coordinate is a row of it."""
+    state, engine = (_Table, _SparseGradient) if is_table else (_Iterate, _OwnGradient)
+    return Objective(_Rows(problem), state(problem, seed), lambda place: engine(problem, batch_size), {})
+
+
+def is_sparse(problem: Any) -> bool:
+    if not (hasattr(problem, "coordinates") and hasattr(problem, "sparse_gradient") and problem.samples):
+        return False
+    with attributes_kept([problem]):
+        return problem.coordinates(np.arange(1)) is not None
 
 
 class _Iterate(ModelState):
@@ -54,11 +66,11 @@ class _Iterate(ModelState):
         self._own = first.astype(np.float32 if first.dtype == np.float32 else np.float64)
         self.layout = Layout([Segment("x", first.shape, self._own.dtype)])
 
-    def weights(self) -> Weights:
-        return {"x": self._own}
+    def weights(self, tables: Sequence[np.ndarray] = ()) -> Weights:
+        return {"x": tables[0] if tables else self._own}
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._own[:] = weights["x"]
+        self._own[:] = weights.get("x", self._own)
 
     def pack(self, x: Vector) -> None:
         x.parameters[:] = self._own
@@ -68,6 +80,21 @@ class _Iterate(ModelState):
 
     def traceless(self) -> AbstractContextManager[None]:
         return attributes_kept([self._problem])
+
+
+class _Table(_Iterate):
+    def __init__(self, problem: Problem, seed: int) -> None:
+        super().__init__(problem, seed)
+        self.layout = Layout([], tables=self.layout.parameters)
+
+    def tables(self) -> list[np.ndarray]:
+        return [self._own]
+
+    def pack(self, x: Vector) -> None:
+        pass
+
+    def unpack(self, x: Vector) -> None:
+        pass
 
 
 class _Rows:
@@ -110,13 +137,47 @@ class _OwnGradient(Engine):
             del self._x, self._out
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
-        loss = self._problem.gradient(self._x, rows, rng, self._out)
-        try:
-            return float(loss)
-        except TypeError:
-            raise InputError(
-                f"gradient() must write into `out` and return the loss, but returned {type(loss).__name__}"
-            ) from None
+        return _checked_loss(self._problem.gradient(self._x, rows, rng, self._out))
 
     def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
         return self._problem.evaluate(self._x) if hasattr(self._problem, "evaluate") else {}
+
+
+class _SparseGradient(_OwnGradient):
+    @contextmanager
+    def bound(self, read: Vector, result: Vector) -> Iterator[None]:
+        self._read, self._result = read, result
+        kernels().distinct(np.zeros(0, np.int64))  # loaded now, before the clock starts
+        try:
+            yield
+        finally:
+            del self._read, self._result
+
+    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        problem: Any = self._problem
+        named = np.asarray(problem.coordinates(rows))
+        if named.ndim != 1 or (named.size and named.dtype.kind not in "iu"):
+            raise InputError(
+                f"coordinates() must return a vector of whole numbers, not {named.dtype}{list(named.shape)}"
+            )
+        ids, _ = distinct_ids(self._read.layout, 0, named.astype(np.int64))
+        if len(ids) < len(named):
+            raise InputError("coordinates() must name each coordinate once; pass them through numpy.unique")
+        (x,) = self._read.fetch([(0, ids)])
+        self._result.rows = [TableRows(0, ids, out := np.zeros_like(x))]
+        return _checked_loss(problem.sparse_gradient(x[:, 0], named, rows, rng, out[:, 0]))
+
+    def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
+        if not hasattr(self._problem, "evaluate"):
+            return {}
+        (x,) = self._read.fetch([(0, np.arange(self._read.layout.tables[0].size))])
+        return self._problem.evaluate(x[:, 0])
+
+
+def _checked_loss(loss: Any) -> float:
+    try:
+        return float(loss)
+    except TypeError:
+        raise InputError(
+            f"gradient() must write into `out` and return the loss, but returned {type(loss).__name__}"
+        ) from None

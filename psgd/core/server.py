@@ -20,7 +20,7 @@ import numpy as np
 from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.codecs import EXACT, Codec
 from psgd.core.job import Job
-from psgd.core.layout import Vector
+from psgd.core.layout import Fetch, Vector
 from psgd.core.metrics import checked_metrics
 from psgd.core.plain_state import check_fit, grown, restored_attributes, saved_attributes
 from psgd.core.rule import Arrival, Rule, Update, first_state, overrides, undeclared_state
@@ -109,15 +109,13 @@ class Server:
 
     def update(self) -> None:
         mean, update = self._mean, self._update
-        if self._sum is not None and self._weight:
-            mean.values /= self._weight
-        if self._max_norm is not None:
-            _clip(mean.values, self._max_norm)
+        if self._sum is not None or self._max_norm is not None:
+            self._finish_gradient(self._gradient_parts(mean))
         epoch = self.applied // self.jobs_per_epoch
         scheduled, scale = self._schedule(self.version, epoch), self._weight / self._count if self._count else 1
         update.lr, update.factor = self._lr * scheduled * scale, scheduled * scale
         update.version, update.marks = self.version, mean.marks
-        self.stepper.step(self.x.values, mean.values, update)
+        self._step(mean, update)
         if self._scaled:
             for job, scale in self._scaled:
                 job.share = scale * update.share
@@ -147,6 +145,17 @@ class Server:
         shown = Vector(self.x.layout)
         shown.values[:], shown.state[:] = values, self.x.state
         return shown
+
+    def fetcher(self, version: int) -> Fetch | None:
+        """What answers for the tables' rows as of that version, if the model has any."""
+        return None
+
+    def table_weights(self, version: int | None = None) -> list[np.ndarray]:
+        """Of an evaluation that is being reported, or by default as they are."""
+        return []
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.x.values.min(initial=0)) and math.isfinite(self.x.values.max(initial=0))
 
     def metrics(self) -> dict[str, float]:
         metrics = {"lr": self.lr}
@@ -184,6 +193,21 @@ class Server:
             rule.load_state(saved)
         vars(self.rule).update(restored_attributes(self.rule, undeclared_state(self.rule), attributes))
 
+    def _gradient_parts(self, mean: Vector) -> list[np.ndarray]:
+        return [mean.values]
+
+    def _finish_gradient(self, parts: list[np.ndarray]) -> None:
+        """From a weighted sum to the mean, clipped."""
+        if self._sum is not None and self._weight:
+            for part in parts:
+                part /= self._weight
+        if self._max_norm is not None and (norm := math.sqrt(sum(part.dot(part) for part in parts))) > self._max_norm:
+            for part in parts:
+                part *= self._max_norm / norm
+
+    def _step(self, mean: Vector, update: Update) -> None:
+        self.stepper.step(self.x.values, mean.values, update)
+
     def _accumulate(self, total: Vector, result: Vector, weight: float) -> Vector:
         if self.open_results:
             add_scaled(total.values, weight, result.values)
@@ -194,9 +218,3 @@ class Server:
             total.state[:] = result.state
             total.marks[:] = result.marks
         return total
-
-
-def _clip(gradient: np.ndarray, max_norm: float) -> None:
-    norm = math.sqrt(gradient.dot(gradient))
-    if norm > max_norm:
-        gradient *= max_norm / norm

@@ -1,5 +1,6 @@
 """What a job computes. It depends on the seed, the job and the read, and on nothing about the process."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,11 +9,12 @@ from typing import Protocol
 import numpy as np
 
 from psgd.core.codecs import Codec
-from psgd.core.layout import Vector
+from psgd.core.layout import TableRows, Vector
 from psgd.core.metrics import checked_metrics
 from psgd.core.objective import Engine, Objective, attributes_kept
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
+from psgd.core.tables import merged, stand_in_rows
 
 _EVALUATION_STREAM = 2**64 - 1
 
@@ -78,6 +80,8 @@ class Worker:
         rng = self._start_stream(_EVALUATION_STREAM)
         gradient, loss, total = self.result.parameters, 0.0, 0.0
         mean = np.zeros_like(gradient)
+        of_tables: list[TableRows] = []
+        merged_size = 0
         with engine.evaluating():
             for start in range(0, len(rows), engine.evaluation_batch):
                 batch = rows[start : start + engine.evaluation_batch]
@@ -85,8 +89,13 @@ class Worker:
                 share = engine.count(batch) / len(rows)
                 gradient *= share
                 mean += gradient
+                of_tables += [TableRows(table, ids, share * values) for table, ids, values in self.result.rows]
+                if sum(len(part.ids) for part in of_tables) > 2 * merged_size:  # so that each row is held about once
+                    of_tables = merged(of_tables)
+                    merged_size = sum(len(part.ids) for part in of_tables)
                 loss, total = loss + share * batch_loss, total + share
-        return {"loss": loss / (total or 1), "grad_norm": math.sqrt(mean.dot(mean)) / (total or 1)}
+        square = mean.dot(mean) + sum(np.vdot(part.values, part.values) for part in merged(of_tables))
+        return {"loss": loss / (total or 1), "grad_norm": math.sqrt(square) / (total or 1)}
 
     def _start_stream(self, number: int) -> np.random.Generator:
         if self.engine.uses_global_generators:
@@ -120,9 +129,10 @@ class RoundingWorker:
 
 @contextmanager
 def trial_worker(objective: Objective, rows: np.ndarray, seed: int) -> Iterator[Worker]:
-    """One whose every job is these rows, at the problem's own weights, by the user's code as it is."""
+    """One whose every job is these rows, at the problem's own dense weights, by the user's code as it is."""
     worker = Worker(objective.engine(None), Sampler([rows], len(rows), "ig", seed), rows, seed)
     read, result = Vector(objective.state.layout), Vector(objective.state.layout)
     objective.state.pack(read)
+    read.fetch = functools.partial(stand_in_rows, read.layout)
     with objective.state.traceless(), attributes_kept(objective.data.owners()), worker.working(read, result):
         yield worker

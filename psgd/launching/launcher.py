@@ -22,6 +22,7 @@ from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FAILED, INTERRUPTED
 from psgd.errors import InputError
 from psgd.host.mpich_memory import StartUpWatch
+from psgd.launching import pickling
 from psgd.launching.mpiexec import Mpiexec
 from psgd.runs.run import load_run
 from psgd.runs.writer import mark_ended
@@ -121,7 +122,7 @@ class _Ranks:
                 self._welcome()
                 continue
             try:
-                event, content = source.recv()
+                event, content = pickling.receive(source)
             except (EOFError, OSError):
                 dead.append(self._connections.pop(source))
                 continue
@@ -146,7 +147,7 @@ class _Ranks:
         for server in [connection for connection, rank in self._connections.items() if rank == 0]:
             with suppress(EOFError, OSError):
                 server.send(INTERRUPTED)
-                while server.poll(deadline - time.monotonic()) and server.recv()[0] != "ended":
+                while server.poll(deadline - time.monotonic()) and pickling.receive(server)[0] != "ended":
                     pass
 
     def _welcome(self) -> None:

@@ -8,15 +8,18 @@ import os
 import pickle
 import sys
 import types
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from psgd.core.layout import aligned
+from psgd.core.layout import aligned, allocate
 from psgd.host.anonymous_file import anonymous_file
+from psgd.host.mapped import map_privately
 
 _MAPPED_FROM = 1 << 16  # bytes
+_SENT_AT_ONCE = 1 << 20  # bytes
 _TRAILER = 8  # bytes, which say where the table of contents starts
 
 
@@ -39,6 +42,25 @@ class ProblemPickler(cloudpickle.Pickler):
             return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
         reduced = self._reduce_torch(obj) if self._reduce_torch else NotImplemented
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+def send(connection: Connection, content: Any) -> None:
+    """Its arrays go from where they lie."""
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(content, protocol=5, buffer_callback=buffers.append)
+    connection.send((pickled, [len(buffer.raw()) for buffer in buffers]))
+    for buffer in buffers:
+        for start in range(0, len(buffer.raw()), _SENT_AT_ONCE):
+            connection.send_bytes(buffer.raw()[start : start + _SENT_AT_ONCE])
+
+
+def receive(connection: Connection) -> Any:
+    pickled, lengths = connection.recv()
+    buffers = list(map(allocate, lengths))
+    for buffer in buffers:
+        for start in range(0, len(buffer), _SENT_AT_ONCE):
+            connection.recv_bytes_into(buffer[start:].data)
+    return pickle.loads(pickled, buffers=buffers)
 
 
 def dumps(content: Any) -> bytes:
@@ -70,10 +92,10 @@ def pack(content: Any) -> int:
     return descriptor
 
 
-def unpack(descriptor: int) -> Any:
-    """Closes the descriptor. A process that writes to an array gets its own copy of that page."""
+def unpack(descriptor: int, may_take: bool = False) -> Any:
+    """Closes the descriptor. See `map_privately`."""
     try:
-        mapped = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+        mapped = map_privately(descriptor, may_take)
     finally:
         os.close(descriptor)
     spans, pickled = pickle.loads(mapped[int.from_bytes(mapped[-_TRAILER:]) :])

@@ -27,11 +27,16 @@ def _choice(group: str, choices: tuple[str, ...], about: str) -> Any:
     return _option(group, choices[0], read.one_of(*choices), "|".join(choices), about)
 
 
+def is_built_optimizer(value: Any) -> bool:
+    members = value if isinstance(value, list | tuple) and value else [value]
+    return all(hasattr(member, "param_groups") for member in members)
+
+
 def _optimizer(value: Any) -> Any:
     if isinstance(value, str):
         return read.one_of(*OPTIMIZERS)(value.lower())
-    if not (callable(value) or hasattr(value, "param_groups")):
-        raise read.Expected("a name, a torch optimizer, or a function of the parameters that returns one")
+    if not (callable(value) or is_built_optimizer(value)):
+        raise read.Expected("a name, a torch optimizer, a list of those, or a function of the parameters")
     return value
 
 
@@ -99,6 +104,13 @@ class Options:
     samples: int | None = _option("problem", None, read.whole(1), "n", "rows of a generated problem")
     dimension: int | None = _option("problem", None, read.whole(1), "d", "size of a generated problem")
     noise: float | None = _option("problem", None, read.not_negative, "X", "noise of a generated problem")
+    penalty: str | None = _option(
+        "problem",
+        None,
+        read.one_of("nonconvex", "none"),
+        "nonconvex|none",
+        "of logistic; none lets wide data be sparse",
+    )
 
     eval_every: str = _option("output", "1epoch", read.span, "SPAN", "500 (updates), 2epochs, 30s or never")
     eval_samples: int | str | None = _option(
@@ -150,6 +162,8 @@ class Options:
     callback: Callable[[dict[str, Any]], Any] | None = _option("python", None, read.function, "", "")
     # A run keeps the version that it began with, which decides how its buffers are merged and its losses weighed.
     format_version: int = _option("python", FORMAT_VERSION, read.whole(1, FORMAT_VERSION), "", "")
+    # The weights that lie on the server alone, by name and with spaces between. None until the problem has settled it.
+    tables: str | None = _option("python", None, read.text, "", "")
 
     # What a theorem's schedule came to: `lr`, and for Theorem 6 the `knee`, the epoch at which the step leaves its cap.
     theorem_step: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -205,7 +219,7 @@ class Options:
     @property
     def has_built_optimizer(self) -> bool:
         """Such a one gets the server's state at the end."""
-        return hasattr(self.optimizer, "param_groups")
+        return is_built_optimizer(self.optimizer)
 
     def record(self) -> dict[str, Any]:
         """The options as JSON. A Python object appears as its name in angle brackets."""

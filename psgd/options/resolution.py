@@ -50,6 +50,19 @@ def refuse_conflicts(given: Mapping[str, Any]) -> None:
     _refuse_conflicts(_for_smg(_options_of(given), given), given)
 
 
+def obstacle_to_tables(options: Options) -> str:
+    """Why the run needs all weights in one vector, if it does."""
+    obstacles = {
+        f"--algorithm {options.algorithm}": options.row.read != "copy" or options.row.rule != "optimizer",
+        "--local-steps": options.local_steps > 1,
+        "--delay": options.delay,
+        "that --rule": options.rule not in (None, "overlap", "staleness-aware", "delay-adaptive"),
+        "a --partition under auto": options.row.is_automatic and options.partition != "shared",
+        "a theorem's step": options.from_theorem,
+    }
+    return next((f"{cause} needs that" for cause, holds in obstacles.items() if holds), "")
+
+
 def _drops_shards(options: Options) -> bool:
     return options.partition != "shared" and options.on_stale == "drop"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from psgd.problems.least_squares import LeastSquares, mean_outer_product, solve
 from psgd.problems.linear_model import LinearModel
-from psgd.problems.logistic import Logistic
+from psgd.problems.logistic import Logistic, PlainLogistic
 from psgd.problems.quadratic import Quadratic
 from psgd.theorems.eigenvalues import by_lanczos
 from psgd.theorems.smg import kl_constant_of_strong_convexity
@@ -106,5 +106,6 @@ def _strongly_convex(least_curvature: float) -> dict[str, float]:
 _FORMULAS: dict[type, Callable[[Any, np.ndarray], dict[str, Any]]] = {
     Quadratic: _quadratic,
     Logistic: _logistic,
+    PlainLogistic: _logistic,
     LeastSquares: _least_squares,
 }

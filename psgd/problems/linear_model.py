@@ -12,6 +12,7 @@ from psgd.theorems.eigenvalues import by_power_iteration
 
 _BATCH_SIZE = 32
 _POWER_STEPS = 12
+_WIDE, _SPARSITY = 50_000, 20  # features, and times those of a batch, from which moving only a batch's pays
 _GATHERED_BY_HAND = 512  # rows; for more, scipy's indexing repays its fixed cost
 
 
@@ -58,8 +59,24 @@ class LinearModel(ABC):
         return np.zeros(self.dimension)
 
     def gradient(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray) -> float:
-        batch, labels = _batch(self.features, rows), self.labels.take(rows)
-        predictions = batch @ x
+        return self._gradient_on(_batch(self.features, rows), x, rows, out)
+
+    def coordinates(self, rows: np.ndarray) -> np.ndarray | None:
+        """A penalty moves every coordinate in every step, and a subclass may have a gradient of its own."""
+        if isinstance(self.features, np.ndarray) or self.penalty_curvature:
+            return None
+        is_wide = self.dimension >= max(_WIDE, _SPARSITY * _BATCH_SIZE * self.features.nnz / self.samples)
+        if not is_wide or type(self).gradient is not LinearModel.gradient:
+            return None
+        return np.unique(_SparseBatch(self.features, rows).columns)
+
+    def sparse_gradient(
+        self, x: np.ndarray, coordinates: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray
+    ) -> float:
+        return self._gradient_on(_SparseBatch(self.features, rows).narrowed_to(coordinates), x, rows, out)
+
+    def _gradient_on(self, batch: Any, x: np.ndarray, rows: np.ndarray, out: np.ndarray) -> float:
+        predictions, labels = batch @ x, self.labels.take(rows)
         np.add((self.loss_gradient(predictions, labels) / len(rows)) @ batch, self.penalty_gradient(x), out)
         return self.mean_loss(predictions, labels) + self.penalty(x)
 
@@ -108,11 +125,16 @@ class _SparseBatch:
         counts = stops - features.indptr.take(rows)
         self._owners = np.arange(len(rows)).repeat(counts)
         places = (stops - counts.cumsum()).take(self._owners) + np.arange(len(self._owners))
-        self._columns, self._values = features.indices.take(places), features.data.take(places)
+        self.columns, self._values = features.indices.take(places), features.data.take(places)
         self._height, self._width = len(rows), features.shape[1]
 
+    def narrowed_to(self, columns: np.ndarray) -> "_SparseBatch":
+        """These rise, and include all that the batch has."""
+        self.columns, self._width = columns.searchsorted(self.columns), len(columns)
+        return self
+
     def __matmul__(self, x: np.ndarray) -> np.ndarray:
-        return np.bincount(self._owners, self._values * x.take(self._columns), self._height)
+        return np.bincount(self._owners, self._values * x.take(self.columns), self._height)
 
     def __rmatmul__(self, weights: np.ndarray) -> np.ndarray:
-        return np.bincount(self._columns, self._values * weights.take(self._owners), self._width)
+        return np.bincount(self.columns, self._values * weights.take(self._owners), self._width)

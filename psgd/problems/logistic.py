@@ -38,6 +38,15 @@ class Logistic(LinearModel):
         return super().test_metrics(predictions, labels) | {"test_accuracy": accuracy}
 
 
+class PlainLogistic(Logistic):
+    """λ = 0, so that a batch moves only the coordinates of its features."""
+
+    penalty_gradient, penalty_curvature = staticmethod(lambda x: 0.0 * x), 0.0
+
+    def penalty(self, x: np.ndarray) -> float:
+        return 0.0
+
+
 def _sign(values: np.ndarray) -> np.ndarray:
     return np.where(values > 0, 1.0, -1.0)
 
@@ -50,6 +59,7 @@ def logistic(
     samples: int | None = None,
     dimension: int | None = None,
     noise: float | None = None,
+    penalty: str | None = None,
 ) -> Logistic:
     train, *test = linear_rows(signed_labels, data, test_data, target, header, samples, dimension, noise)
-    return Logistic(Rows(train.features, _sign(train.labels)), *test)
+    return (PlainLogistic if penalty == "none" else Logistic)(Rows(train.features, _sign(train.labels)), *test)

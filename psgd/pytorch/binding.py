@@ -105,7 +105,7 @@ class Binding:
             gradient, parameter.grad = parameter.grad, None
             gradients.append(gradient)
             plain = plain and gradient is not None and not gradient.is_sparse
-        if plain:
+        if plain and gradients:
             torch._foreach_copy_(self.gradients, gradients)  # type: ignore[arg-type]
             self.mark_all_dense()
         else:

@@ -19,6 +19,7 @@ from psgd.pytorch.binding import CPU, Binding, lent
 from psgd.pytorch.counting import Count
 from psgd.pytorch.data import TorchData
 from psgd.pytorch.evaluation import Evaluation
+from psgd.pytorch.lookups import Lookups
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.modes import for_training, in_modes, modes_of, on_trial
 from psgd.pytorch.problem import TorchProblem
@@ -49,6 +50,7 @@ class TorchEngine(Engine):
         self._is_counting = options.aggregate > 1 and not options.steps_locally  # only then has a job's count a use
         self._stack: LayerStack | None = None
         self._evaluation: Evaluation | None = None
+        self.lookups: Lookups | None = None  # while it is bound, if the model has tables
 
     def check_batch_size(self, rows: int) -> None:
         short, usual = (self._error_on(size) for size in (rows, self.evaluation_batch))
@@ -74,16 +76,18 @@ class TorchEngine(Engine):
             self._training_modes, self._result = modes_of(model), result
             self._binding = Binding(self._state.flat, read, result, self._loss.device)
             try:
-                self._stack = self._layer_stack() if self._takes_shortcuts else None
+                self._stack = self._layer_stack() if self._takes_shortcuts and not self._state.flat.tables else None
                 self._has_faster_kernels = self._takes_shortcuts and self._gains_by_faster_kernels()
                 runs_users_code = not self._data.train.is_plain or bool(problem.metrics or problem.evaluate)
                 self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
                 self._state.fixed.note()
+                if tables := list(self._state.flat.tables.values()):
+                    self.lookups = Lookups(tables, read, self._loss.device)
                 yield
             finally:
                 self._binding.hooks.close()
                 del self._binding, self._result
-                self._stack = None
+                self._stack = self.lookups = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -110,6 +114,12 @@ class TorchEngine(Engine):
             torch.cuda.manual_seed(seed)
 
     def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        if self.lookups is None:
+            return self._gradient(rows)
+        with self.lookups:
+            return self._gradient(rows)
+
+    def _gradient(self, rows: np.ndarray) -> float:
         if self._evaluation:
             loss, self._count = self._evaluation.gradient(self._data.train, rows)
         else:
@@ -128,7 +138,8 @@ class TorchEngine(Engine):
         test_rows = evaluation_rows(
             self._data.test.samples if self._data.test else 0, len(rows) if briefly else "all", 0
         )
-        return self._evaluation.metrics(self._data.train, rows, self._data.test, test_rows)
+        with self.lookups or nullcontext():
+            return self._evaluation.metrics(self._data.train, rows, self._data.test, test_rows)
 
     @contextmanager
     def _as_job(self) -> Iterator[None]:
@@ -144,7 +155,7 @@ class TorchEngine(Engine):
         elif self._is_counting or self._problem.count:
             loss, self._count = self._counted_job(batch, rows)
         else:
-            self._binding.before_job()
+            self._before_job(batch)
             with self._kernels():
                 loss = self._backward(self._loss(batch))
         self._state.fixed.after_job()
@@ -154,14 +165,21 @@ class TorchEngine(Engine):
         return loss
 
     def _counted_job(self, batch: Any, rows: int) -> tuple[float, Count]:
-        self._binding.before_job()
+        self._before_job(batch)
         with self._kernels():
             tensor, count = self._loss.counted(batch, rows, self._loss.arguments(batch))
             loss = self._backward(tensor, may_be_constant=not count.weight)
         if count.weight:
             return loss, count
         self._result.parameters.fill(0)
+        for part in self._result.rows:
+            part.values.fill(0)
         return 0.0, count
+
+    def _before_job(self, batch: Any) -> None:
+        self._binding.before_job()
+        if self.lookups:
+            self.lookups.begin(batch)
 
     def _backward(self, loss: torch.Tensor, may_be_constant: bool = False) -> float:
         if loss.requires_grad:
@@ -169,6 +187,8 @@ class TorchEngine(Engine):
         elif not may_be_constant:
             raise InputError("the loss does not depend on any trainable parameter; was it detached?")
         self._binding.after_job()
+        if self.lookups:
+            self._result.rows = self.lookups.gradients()
         return loss.item()
 
     def _kernels(self) -> AbstractContextManager[Any]:
@@ -176,7 +196,7 @@ class TorchEngine(Engine):
 
     def _gains_by_faster_kernels(self) -> bool:
         """Their mode slows every other call, so it is entered only for a model whose trial batch uses one."""
-        if not faster_kernels.IS_AVAILABLE or any(map(_is_compiled, self._model.modules())):
+        if not faster_kernels.IS_AVAILABLE or any(map(is_compiled, self._model.modules())):
             return False
         kernels = faster_kernels.FasterKernels(threads=1)
         # A job will meet an exception again, and report it.
@@ -226,5 +246,5 @@ def _gpu(place: int) -> torch.device:
     return device
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None

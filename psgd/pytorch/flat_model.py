@@ -1,10 +1,10 @@
 """Where a model's tensors lie in the flat vector.
 
 Each trainable parameter has one slot, however many modules share it. Frozen parameters and buffers that
-are not persistent stay out, and never travel.
+are not persistent stay out, and never travel. Tables stay out too, and travel by the row.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from psgd.errors import InputError
 from psgd.pytorch.buffers import buffers_of, segments_of
 from psgd.pytorch.tensors import numpy_dtype, plain_name
 
-# A result has one mark for each parameter, and then one for each row of a sparse embedding.
+# A result has one mark for each parameter, and then one for each row of a sparse embedding that is no table.
 # The marks of an update's results are combined by bitwise or.
 DENSE, SPARSE = 1, 2
 
@@ -37,17 +37,26 @@ def convolution_weights(model: nn.Module) -> set[int]:
 
 
 class FlatModel:
-    def __init__(self, model: nn.Module, channels_last: bool, merges: Mapping[str, Any], format_version: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        channels_last: bool,
+        merges: Mapping[str, Any],
+        format_version: int,
+        tables: Collection[str],
+    ) -> None:
         named = [(plain_name(name), p) for name, p in model.named_parameters() if p.requires_grad]
         if not named:
             raise InputError("the model has no parameter that requires a gradient")
         self.model = model
-        self.parameters = [parameter for _, parameter in named]
         if unfit := [name for name, parameter in named if not parameter.is_floating_point() or parameter.is_meta]:
             raise InputError(f"parameter {unfit[0]} must hold real numbers; it is complex, or on the meta device")
-        self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in self.parameters) else torch.float32
+        self.dtype = torch.float64 if any(p.dtype == torch.float64 for _, p in named) else torch.float32
+        self.tables = {name: parameter for name, parameter in named if name in tables}
+        named = [(name, parameter) for name, parameter in named if name not in tables]
+        self.parameters = [parameter for _, parameter in named]
         self.channels_last = convolution_weights(model) if channels_last else set()
-        sparse = {id(module.weight) for module in model.modules() if _is_sparse_embedding(module)}
+        sparse = set(map(id, sparse_weights(model).values()))
         self.slots: list[Slot] = []
         elements, marks = 0, len(named)
         for name, parameter in named:
@@ -59,7 +68,8 @@ class FlatModel:
         self.layout = Layout(
             [Segment(slot.name, slot.shape, numpy_dtype(self.dtype)) for slot in self.slots],
             **segments_of(self.buffers),  # type: ignore[arg-type]
-            marks=marks,
+            marks=marks or 1,  # a result without marks has no count
+            tables=[Segment(name, tuple(p.shape), numpy_dtype(self.dtype)) for name, p in self.tables.items()],
             overwrites_unchanged=format_version == 1,
         )
 
@@ -72,8 +82,11 @@ class FlatModel:
         return [cut(layout.spans[b.name]).view(b.tensor.dtype).view(b.tensor.shape) for b in self.buffers]
 
 
-def _is_sparse_embedding(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+def sparse_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those of the embeddings with `sparse=True` that are trained, by name."""
+    layers = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    weights = {id(parameter) for layer in layers if layer.sparse for parameter in layer.parameters(recurse=False)}
+    return {plain_name(name): p for name, p in model.named_parameters() if id(p) in weights and p.requires_grad}
 
 
 def _strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:

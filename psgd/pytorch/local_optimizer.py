@@ -11,6 +11,7 @@ from psgd.core.local_steps import SETTINGS_PER_TENSOR, LocalRule
 from psgd.core.rule import Rule, Update
 from psgd.errors import InputError
 from psgd.pytorch import optimizers
+from psgd.pytorch.combined import members_of
 from psgd.pytorch.optimizer_rule import TorchOptimizer
 
 # What a scheduler may change: each setting, with the number of places that it takes in a read.
@@ -49,11 +50,6 @@ class SchedulerKeeper(_InJobs):
     rule: Rule
     _observations_lag = 1  # the present version's settings are out already
 
-    def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        state = super().initial_state(x)
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns that it steps first
-        return state
-
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
         self.rule.step(x, gradient, update)
         self._version = update.version + 1
@@ -88,21 +84,27 @@ class JobOptimizer(_InJobs, LocalRule):
         self._make_scheduler = self._interval = None
         state = super().initial_state(x)
         self._change = None  # a replay's log only describes the optimizer here
-        is_torchs = optimizers.is_torchs_own(type(self.optimizer))
+        is_torchs = optimizers.is_torchs_own(self.optimizer)
         self._as_given = None if is_torchs else copy.deepcopy(optimizers.saved_state(self.optimizer))
         return state
 
     def begin_job(self, settings: np.ndarray) -> None:
         if self._as_given:
             optimizers.load_state(self.optimizer, copy.deepcopy(self._as_given))
-        elif isinstance(self.optimizer, torch.optim.Adagrad):  # it makes its state only when it is built
-            for group in self._trained_groups():
-                for state in map(self.optimizer.state.__getitem__, group["params"]):
-                    state["step"].zero_(), state["sum"].fill_(group["initial_accumulator_value"])
         else:
-            self.optimizer.state.clear()
+            for member in members_of(self.optimizer):
+                _forget_steps(member)
         for group, key, numbers in self._places(settings):
             group[key] = tuple(numbers.tolist()) if len(numbers) > 1 else numbers.item()
-        if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-            for group in self._trained_groups():
+        for member, group in optimizers.groups_of(self.optimizer):
+            if type(member) in (torch.optim.Adam, torch.optim.AdamW):
                 group["betas"] = min(group["betas"][0], self._largest_beta), group["betas"][1]
+
+
+def _forget_steps(optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(optimizer, torch.optim.Adagrad):  # which makes its state only when it is built
+        return optimizer.state.clear()
+    for group in optimizer.param_groups:
+        for state in filter(None, map(optimizer.state.get, group["params"])):
+            state["step"].zero_()
+            state["sum"].fill_(group["initial_accumulator_value"])

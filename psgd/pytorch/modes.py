@@ -12,6 +12,7 @@ from torch import nn
 from psgd.core.fingerprint import digest
 from psgd.core.randomness import global_generators_kept, seed_global_generators
 from psgd.errors import InputError
+from psgd.pytorch.flat_model import sparse_weights
 from psgd.pytorch.tensors import to_arrays
 
 Modes = list[tuple[nn.Module, bool]]
@@ -91,4 +92,5 @@ def _lazy(model: nn.Module) -> list[str]:
 
 def _set_up_state(model: nn.Module) -> str:
     shapes = [tuple(tensor.shape) for tensor in model.state_dict().values() if isinstance(tensor, torch.Tensor)]
-    return digest([shapes, to_arrays([parameter for parameter in model.parameters() if parameter.requires_grad])])
+    tables = set(map(id, sparse_weights(model).values()))  # a worker must not page these in
+    return digest([shapes, to_arrays([p for p in model.parameters() if p.requires_grad and id(p) not in tables])])

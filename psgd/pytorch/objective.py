@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,15 @@ from psgd.pytorch.optimizers import is_torchs_own, users_own
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.settings import present
 from psgd.pytorch.state import TorchState
+from psgd.pytorch.tables import find_tables
 
 _TRIAL_ROWS = 2
 
 
 def torch_objective(
     problem: TorchProblem, options: Options, settings: Mapping[str, Any] | None = None
-) -> tuple[Objective, Any, str]:
-    """With the user's optimizer, if any, and the memory format.
+) -> tuple[Objective, Any, dict[str, str], list[str]]:
+    """With the user's optimizer, if any; the options that this settles; and why any sparse embedding is no table.
 
     `settings` are torch's global ones, by default as they are now. Channels-last is much faster on most
     processors. It is chosen by a trial and not by timing, so that one problem always gets one answer.
@@ -38,19 +39,24 @@ def torch_objective(
     loss = Loss(problem, counts_rows=True)
     first_pass(problem.model, lambda: loss(data.trial_batch(options.batch_size, options.seed)), options.seed)
 
-    def objective_in(memory_format: str) -> Objective:
-        flat = FlatModel(problem.model, memory_format == "channels_last", problem.buffers, options.format_version)
-        state = TorchState(flat)
+    def objective_in(memory_format: str, tables: Collection[str]) -> Objective:
+        is_channels_last = memory_format == "channels_last"
+        state = TorchState(FlatModel(problem.model, is_channels_last, problem.buffers, options.format_version, tables))
         return Objective(data, state, functools.partial(TorchEngine, problem, options, data, state, settings), settings)
 
     chosen, given = options.memory_format, options.optimizer
     optimizer = None if isinstance(given, str) else users_own(given, list(problem.model.parameters()))
+    tables = (options.tables or "").split()
+    reasons: dict[str, str] = {}
+    if options.tables is None:
+        tables, reasons = find_tables(problem.model, options, optimizer, functools.partial(objective_in, "contiguous"))
     if chosen == "auto":
         # An optimizer that is not torch's may call .view() on a weight.
-        is_worth_trying = (optimizer is None or is_torchs_own(type(optimizer))) and convolution_weights(problem.model)
-        suits = is_worth_trying and _agree(objective_in("channels_last"), objective_in("contiguous"))
+        is_worth_trying = (optimizer is None or is_torchs_own(optimizer)) and convolution_weights(problem.model)
+        suits = is_worth_trying and _agree(objective_in("channels_last", tables), objective_in("contiguous", tables))
         chosen = "channels_last" if suits else "contiguous"
-    return objective_in(chosen), optimizer, chosen
+    notices = [f"the whole of {name} travels with every gradient, because {why}" for name, why in reasons.items()]
+    return objective_in(chosen, tables), optimizer, {"memory_format": chosen, "tables": " ".join(tables)}, notices
 
 
 def _agree(*objectives: Objective) -> bool:

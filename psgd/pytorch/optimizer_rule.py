@@ -14,6 +14,7 @@ from psgd.core.objective import ModelState
 from psgd.core.overlap import Overlap
 from psgd.core.plain_state import restored_attributes, saved_attributes
 from psgd.core.rule import Rule, Update
+from psgd.core.tables import RowMethod
 from psgd.errors import InputError
 from psgd.options.declared import Options, is_object
 from psgd.pytorch import optimizers
@@ -21,6 +22,7 @@ from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.state import TorchState
 from psgd.pytorch.steering import Steering
+from psgd.pytorch.tables import ROW_METHODS
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
 Kind = TypeVar("Kind", bound="TorchOptimizer")
@@ -47,6 +49,7 @@ class TorchOptimizer(Rule):
     ) -> None:
         self.hooked = hooked
         self.steered_by: Overlap | None = None  # set before `initial_state`
+        self.tables: dict[str, np.ndarray] = {}  # the server's, by name; likewise
         self._slots, self._build, self._users_own = slots, build, users_own
         self._make_scheduler, self._interval = make_scheduler, interval
         self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
@@ -58,31 +61,34 @@ class TorchOptimizer(Rule):
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
         self._x, self._homes = x, self._views(x)
         self._parameters = self.hooked.parameters if self.hooked else [nn.Parameter(view) for view in self._homes]
+        self._table_weights = [nn.Parameter(torch.from_numpy(table)) for table in self.tables.values()]
         with self._on_the_iterate():
             assert self._build
-            self.optimizer = self._build(self._parameters)
+            self.optimizer = self._build([*self._parameters, *self._table_weights])
             optimizers.fit_state(self.optimizer)
         self._steering = self.steered_by and Steering(self.steered_by, self.optimizer, self._parameters, self._slots, x)
         self._has_sparse_gradients = self._users_own and any(slot.row_marks for slot in self._slots)
-        self._in_place = optimizers.is_torchs_own(type(self.optimizer)) and not self.hooked
-        # A schedule-free optimizer takes its gradients at one point, and is evaluated at another.
-        self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+        self._in_place = optimizers.is_torchs_own(self.optimizer) and not self.hooked
+        self._has_modes = optimizers.has_modes(self.optimizer)
+        places = {id(p): place for place, group in enumerate(self.optimizer.param_groups) for p in group["params"]}
+        self._table_groups = [places.get(id(weight)) for weight in self._table_weights]
         if self._make_scheduler:
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]  # it may have nothing to step itself
             self._scheduler = self._make_scheduler(self.optimizer)
             if getattr(self._scheduler, "optimizer", None) is not self.optimizer:
                 raise InputError("lr_scheduler= must return a scheduler of the optimizer that it is given")
             if not (self._interval or isinstance(self._scheduler, ReduceLROnPlateau)):
                 raise InputError('lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps')
-        names = {id(parameter): slot.name for parameter, slot in zip(self._parameters, self._slots, strict=True)}
+        names = dict(zip(map(id, (*self._parameters, *self._table_weights)), self._names(), strict=True))
         # As the user gave it, for a replay to start from.
-        self.first_state = copy.deepcopy(self.save_state()) if self.optimizer.state else None
+        first = self.save_state() if self.optimizer.state else None
+        self.first_state = copy.deepcopy(first) if self._has_modes else first
         self._enter_training()
         self._logged = optimizers.settings_of(self.optimizer)
-        kind = type(self.optimizer)
         members = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
         self.log.append(
             {
-                "optimizer": f"{kind.__module__}.{kind.__name__}",
+                **optimizers.described(self.optimizer),
                 "parameters": members,
                 "scheduler": self._scheduler and type(self._scheduler).__name__,
                 "groups": self._logged,
@@ -96,7 +102,7 @@ class TorchOptimizer(Rule):
         """Before `initial_state`: be the optimizer of this log. One that is not torch's own must have been given."""
         self._script, self._change = script, next(script)
         self._make_scheduler = self._interval = None
-        if recorded := optimizers.from_record(self._change, [slot.name for slot in self._slots]):
+        if recorded := optimizers.from_record(self._change, self._names()):
             if not self.hooked:  # a run of format version 1 did not record its hooks
                 self._build, self._users_own = recorded, self._change["users_own"]
         elif not self._users_own:
@@ -110,7 +116,9 @@ class TorchOptimizer(Rule):
         if update.factor != 1:
             for group in groups:
                 group["lr"] = group["lr"] * update.factor
-        if self._in_place:
+        if not self._slots:  # the model is all tables
+            pass
+        elif self._in_place:
             self._attach(gradient, update.marks)
             if self._steering:
                 self._steering.prepare(gradient, update)
@@ -127,6 +135,15 @@ class TorchOptimizer(Rule):
                 group["lr"] = lr
         self._version = update.version + 1
         self._step_scheduler("update")
+
+    def row_method(self, table: int, update: Update) -> RowMethod | None:
+        """Before `step`, for each table that has a gradient. None if no optimizer has it."""
+        self._follow_until(update.version)
+        if (place := self._table_groups[table]) is None:
+            return None
+        (member, group), weight = optimizers.groups_of(self.optimizer)[place], self._table_weights[table]
+        state = {} if type(member) is torch.optim.SGD else member.state[weight]
+        return ROW_METHODS[type(member)](weight, group, float(group["lr"]) * update.factor, state)
 
     def end_epoch(self) -> None:
         self._epochs += 1
@@ -177,6 +194,15 @@ class TorchOptimizer(Rule):
         self.log.clear()
         while self._change is not None and self._change.get("version", 0) < self._version:  # the state has these
             self._change = next(self._script, None)
+
+    def start_from(self, state: Any) -> None:
+        """For a run that begins again. A server that died has taken the state of the tables with it."""
+        if self.tables:
+            optimizers.load_state(self.optimizer, state)
+            self.first_state = None
+
+    def _names(self) -> list[str]:
+        return [*(slot.name for slot in self._slots), *self.tables]
 
     def _follow_until(self, version: int) -> None:
         while self._change is not None and self._change.get("version", 0) <= version:
@@ -271,8 +297,10 @@ def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
 
 
 def trained_parameters(state: ModelState) -> list[nn.Parameter]:
-    """A NumPy problem gets a new one, which is a view of its vector."""
-    return state.flat.parameters if isinstance(state, TorchState) else [nn.Parameter(to_tensor(state.weights()["x"]))]
+    """Tables come last. A NumPy problem gets a new one, which is a view of its vector."""
+    if isinstance(state, TorchState):
+        return [*state.flat.parameters, *state.flat.tables.values()]
+    return [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
 def stepper_for(kind: type[Kind], options: Options, state: ModelState, optimizer: Any) -> Kind:
@@ -281,6 +309,7 @@ def stepper_for(kind: type[Kind], options: Options, state: ModelState, optimizer
     slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
     if optimizer is None:
         return kind(slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler)
-    trainable = state.flat.parameters if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
+    tables = list(state.flat.tables.values()) if isinstance(state, TorchState) else []
+    trainable = trained_parameters(state) if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
     hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None
-    return kind(slots, optimizers.moved(optimizer, trainable), True, *scheduler, hooked)
+    return kind(slots, optimizers.moved(optimizer, trainable, tables), True, *scheduler, hooked)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from psgd.core.layout import ALIGNMENT
 from psgd.core.plain_state import restored, restored_attributes, saved_attributes
 from psgd.errors import InputError
-from psgd.options.declared import Options
+from psgd.host.mapped import moved_out
+from psgd.options.declared import Options, is_built_optimizer
+from psgd.pytorch.combined import Combined, members_of
 from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensors
 
 # Builds an optimizer on the server's parameters, which come in the order of the vector's slots.
 Build = Callable[[list[nn.Parameter]], Optimizer]
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_LARGE = 1 << 20  # values; such state is not copied without need
 
 
 def by_name(options: Options) -> Build:
@@ -41,11 +46,13 @@ def by_name(options: Options) -> Build:
 def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
     """`given`, or what it makes of the model's parameters, if a server can run that."""
     try:
-        optimizer = given if hasattr(given, "param_groups") else given(list(parameters))
+        optimizer = given if is_built_optimizer(given) else given(list(parameters))
     except TypeError as error:
         raise InputError(f"optimizer= must be built, or take the parameters as its one argument: {error}") from None
-    if not hasattr(optimizer, "param_groups"):
+    if not is_built_optimizer(optimizer):
         raise InputError(f"optimizer= returned {type(optimizer).__name__}, not a torch optimizer")
+    if isinstance(optimizer, list | tuple):
+        return _combined([users_own(member, parameters) for member in optimizer])
     if not isinstance(optimizer, Optimizer) or not vars(optimizer).keys() >= set(_HOOKS):
         raise InputError(
             f"{type(optimizer).__name__} wraps an optimizer without calling torch.optim.Optimizer.__init__, so psgd "
@@ -80,12 +87,33 @@ def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
     return optimizer
 
 
-def is_torchs_own(kind: type) -> bool:
-    return getattr(torch.optim, kind.__name__, None) is kind
+def _combined(members: list[Optimizer]) -> Optimizer:
+    if len(members) == 1:
+        return members[0]
+    stepped = [id(parameter) for member in members for parameter in _parameters_of(member)]
+    if len(set(stepped)) < len(stepped):
+        raise InputError("two of the optimizers hold the same parameter; give each to one")
+    for member in filter(has_modes, members):
+        raise InputError(f"{type(member).__name__} has train() and eval(), so it must be the only optimizer")
+    return Combined(members)
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """A schedule-free optimizer takes its gradients at one point, and is evaluated at another."""
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    return all(getattr(torch.optim, kind.__name__, None) is kind for kind in map(type, members_of(optimizer)))
+
+
+def groups_of(optimizer: Optimizer) -> list[tuple[Optimizer, dict[str, Any]]]:
+    """Each with the optimizer that steps it."""
+    return [(member, group) for member in members_of(optimizer) for group in member.param_groups]
 
 
 def hooks_of(optimizer: Optimizer) -> list[Callable[..., Any]]:
-    return [hook for kind in _HOOKS for hook in getattr(optimizer, kind).values()]
+    return [hook for member in members_of(optimizer) for kind in _HOOKS for hook in getattr(member, kind).values()]
 
 
 def plain_lr(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> float | None:
@@ -107,12 +135,17 @@ def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
     return {name: value for name, value in vars(optimizer).items() if name != "step"}
 
 
-def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> Build:
-    """A copy that steps the server's parameters in place of the model's."""
+def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Sequence[nn.Parameter] = ()) -> Build:
+    """A copy that steps the server's parameters in place of the model's. Those include the `tables`."""
+    if isinstance(optimizer, Combined):
+        return lambda parameters: Combined([moved(each, trainable, tables)(parameters) for each in optimizer.members])
 
     def build(parameters: list[nn.Parameter]) -> Optimizer:
         swaps: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in _parameters_of(optimizer)}
         swaps |= {id(old): new for old, new in zip(trainable, parameters, strict=True)}
+        for table in tables:
+            large = [part for part in optimizer.state.get(table, {}).values() if np.shape(part) == table.shape]
+            swaps |= {id(part): torch.from_numpy(moved_out(to_array(part))) for part in large}
         clone = object.__new__(type(optimizer))
         swaps |= {id(hook): hook for hook in hooks_of(optimizer)} | {id(optimizer): clone}
         try:
@@ -127,6 +160,14 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter]) -> Build:
 
 def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
     """The optimizer that `TorchOptimizer` described, if it is one of torch's own and had no hooks."""
+    if "members" in record:
+        ends = list(itertools.accumulate(count for _, count in record["members"]))
+        parts = [
+            record | {"optimizer": kind} | {key: record[key][end - count : end] for key in ("groups", "parameters")}
+            for (kind, count), end in zip(record["members"], ends, strict=True)
+        ]
+        builds: list[Any] = [from_record({k: v for k, v in part.items() if k != "members"}, names) for part in parts]
+        return (lambda parameters: Combined([build(parameters) for build in builds])) if all(builds) else None
     module, _, name = record["optimizer"].rpartition(".")
     kind = getattr(torch.optim, name, None)
     if record.get("hooks"):
@@ -145,6 +186,15 @@ def from_record(record: dict[str, Any], names: Sequence[str]) -> Build | None:
         return kind(groups)  # type: ignore[call-arg]
 
     return build
+
+
+def described(optimizer: Optimizer) -> dict[str, Any]:
+    """Its class, as `from_record` reads it."""
+    names = [f"{kind.__module__}.{kind.__name__}" for kind in map(type, members_of(optimizer))]
+    counts = [len(member.param_groups) for member in members_of(optimizer)]
+    return {"optimizer": " and ".join(names)} | (
+        {"members": list(zip(names, counts, strict=True))} if names[1:] else {}
+    )
 
 
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -173,11 +223,17 @@ def from_json(setting: Any) -> Any:
 
 
 def saved_state(optimizer: Optimizer) -> dict[str, Any]:
+    if isinstance(optimizer, Combined):
+        return {"members": list(map(saved_state, optimizer.members))}
     return {"optimizer": to_arrays(optimizer.state_dict()), "attributes": saved_attributes(_undeclared(optimizer))}
 
 
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """The state takes the dtype and strides of this optimizer's parameters, as a fused step expects."""
+    if isinstance(optimizer, Combined):
+        for member, own in zip(optimizer.members, saved["members"], strict=True):
+            load_state(member, own)
+        return
     state = to_tensors(saved["optimizer"])
     own_groups = optimizer.state_dict()["param_groups"]
     optimizer.load_state_dict(state | {"param_groups": restored(own_groups, state["param_groups"])})
@@ -187,18 +243,24 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def fit_state(optimizer: Optimizer) -> None:
-    for parameter in _parameters_of(optimizer):
-        state = optimizer.state.get(parameter, {})
-        for key, value in state.items():
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
             is_like_it = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if is_like_it and value.numel() >= _LARGE and _fits(value, parameter):
+                continue
             if is_like_it and (value.ndim or value.dtype.itemsize == 2):  # a scalar in full precision may count steps
                 dtype = None if value.is_floating_point() else value.dtype
                 state[key] = torch.empty_like(parameter, dtype=dtype).copy_(value.to_dense())
 
 
+def _fits(value: torch.Tensor, parameter: torch.Tensor) -> bool:
+    is_alike = value.layout == torch.strided and value.data_ptr() % ALIGNMENT == 0 and value.device == parameter.device
+    return is_alike and (value.stride(), value.dtype) == (parameter.stride(), parameter.dtype)
+
+
 def _undeclared(optimizer: Optimizer) -> dict[str, Any]:
     """What an optimizer of the user's keeps beside its `state_dict`."""
-    if is_torchs_own(type(optimizer)):
+    if is_torchs_own(optimizer):
         return {}
     usual = {*vars(Optimizer([torch.zeros(())], {})), "step"}
     own = {name: value for name, value in vars(optimizer).items() if name not in usual}

@@ -1,7 +1,7 @@
 """A torch model's weights, between its own tensors, a run folder's names and the flat vector."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -26,9 +26,17 @@ class TorchState(ModelState):
     def __init__(self, flat: FlatModel) -> None:
         self.flat, self.model, self.layout, self.fixed = flat, flat.model, flat.layout, FixedState(flat.model)
 
-    def weights(self) -> Weights:
-        state = self.model.state_dict().items()
-        return {plain_name(name): to_array(tensor) for name, tensor in state if isinstance(tensor, torch.Tensor)}
+    def weights(self, tables: Sequence[np.ndarray] = ()) -> Weights:
+        given = dict(zip(map(id, self.flat.tables.values()), tables, strict=False))
+        state = self.model.state_dict(keep_vars=bool(given)).items()
+        return {
+            plain_name(name): given[id(tensor)] if id(tensor) in given else to_array(tensor)
+            for name, tensor in state
+            if isinstance(tensor, torch.Tensor)
+        }
+
+    def tables(self) -> list[np.ndarray]:
+        return list(map(to_array, self.flat.tables.values()))
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
         state = self.model.state_dict()

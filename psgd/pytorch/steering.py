@@ -13,7 +13,7 @@ from torch import nn, optim
 from psgd.core.overlap import Method, Overlap
 from psgd.core.rule import Update
 from psgd.pytorch.flat_model import Slot
-from psgd.pytorch.optimizers import hooks_of
+from psgd.pytorch.optimizers import groups_of, hooks_of
 
 Group = dict[str, Any]
 Described = tuple[Method, str | None, str | None]  # with the keys of the state that it needs: momentum, second moment
@@ -51,11 +51,14 @@ _METHODS: dict[type, Callable[[Group, float], Described]] = {
 }
 
 
-def can_steer(optimizer: optim.Optimizer) -> bool:
-    """A subclass or a hook may step otherwise."""
-    if type(optimizer) not in _METHODS or hooks_of(optimizer):
-        return False
-    return not any(g["maximize"] or g.get("centered") or g.get("momentum", 0) >= 1 for g in optimizer.param_groups)
+def can_steer(optimizer: optim.Optimizer, dense: Sequence[nn.Parameter]) -> bool:
+    """On these parameters. A subclass or a hook may step otherwise."""
+    in_vector = set(map(id, dense))
+    return not hooks_of(optimizer) and all(
+        type(member) in _METHODS and not (group["maximize"] or group.get("centered") or group.get("momentum", 0) >= 1)
+        for member, group in groups_of(optimizer)
+        if not in_vector.isdisjoint(map(id, group["params"]))
+    )
 
 
 class Steering:
@@ -69,13 +72,15 @@ class Steering:
         slots: Sequence[Slot],
         x: np.ndarray,
     ) -> None:
-        self._rule, self._optimizer, self._x, self._describe = rule, optimizer, x, _METHODS[type(optimizer)]
+        self._rule, self._optimizer, self._x = rule, optimizer, x
         places = {id(p): place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self._used = {places[id(parameter)] for parameter in parameters if id(parameter) in places}
         stepped = [
             (parameter, slot) for parameter, slot in zip(parameters, slots, strict=True) if id(parameter) in places
         ]
         self._tensors = np.array(
-            [[*rule.edges.searchsorted([s.elements.start, s.elements.stop]), places[id(p)], 0] for p, s in stepped]
+            [[*rule.edges.searchsorted([s.elements.start, s.elements.stop]), places[id(p)], 0] for p, s in stepped],
+            np.int64,
         ).reshape(-1, 4)
         self._moments = (
             np.zeros(x.shape, x.dtype),
@@ -86,23 +91,31 @@ class Steering:
 
     def prepare(self, gradient: np.ndarray, update: Update) -> None:
         """Just before the optimizer's step."""
-        described = [self._describe(group, float(group["lr"])) for group in self._optimizer.param_groups]
+        groups = groups_of(self._optimizer)
+        described = [
+            _METHODS[type(member)](group, float(group["lr"])) if place in self._used else (Method(0.0), None, None)
+            for place, (member, group) in enumerate(groups)
+        ]
         guard = self._rule.guard(gradient) if any(method.beta for method, _, _ in described) else 1.0
         if not self._rule.delay:
             return
         self._tensors[:, 3] = [
-            self._steps_of(parameter, described[place], homes) for parameter, place, homes in self._homes
+            self._steps_of(groups[place][0], parameter, described[place], homes)
+            for parameter, place, homes in self._homes
         ]
         methods = np.array([method for method, _, _ in described], np.float64)
         update.share = self._rule.apply(self._x, gradient, self._tensors, methods, guard, self._moments)
 
-    def _steps_of(self, parameter: nn.Parameter, described: Described, homes: list[torch.Tensor]) -> int:
+    @staticmethod
+    def _steps_of(
+        member: optim.Optimizer, parameter: nn.Parameter, described: Described, homes: list[torch.Tensor]
+    ) -> int:
         """-1 for a parameter that has no gradient, or no moments yet. The first step of one is taken whole."""
         if parameter.grad is None:
             return -1
         if described[2] is None:
             return 0
-        if not (state := self._optimizer.state.get(parameter)):
+        if not (state := member.state.get(parameter)):
             return -1
         for key, home in zip(described[1:], homes, strict=True):
             if key and state[key] is not home:

@@ -47,7 +47,7 @@ class RunFolder:
             raise InputError(f"{self.config} has the option {strange[0]!r}, which this psgd does not know")
         # A folder from before an option existed was run as that option's default.
         for stage in (config, *config["earlier_stages"]):
-            stage["options"] = Options().record() | stage["options"] | {"format_version": found}
+            stage["options"] = Options(tables="").record() | stage["options"] | {"format_version": found}
         if found == 1:
             config["model"] = without_wrappers(config["model"])
         return config

@@ -52,11 +52,16 @@ def _advice(cause: str, summary: Mapping[str, Any], options: Options, slowdown: 
     can_pipeline = options.row.read == "copy" and not options.synchronous and not summary["jobs_pipelined"]
     if cause == "link" and can_pipeline and slowdown < 2:
         return "--pipeline on"
-    is_large = summary["bytes_received"] > _LARGE_RESULT * summary["gradients_applied"]
+    is_large = summary["bytes_received"] > _LARGE_RESULT * summary["gradients_applied"] and not options.tables
     wire = "int4" if options.row.read == "copy" else "bfloat16"
     if cause == "link" and is_large and options.wire != wire and not options.local_epochs:
         flags.append(f"--wire {wire}")
         slowdown *= _BITS[wire] / _BITS[options.wire]
-    if slowdown > 1 + _WORTH_ADVICE and options.row.rule == "optimizer" and options.write == "all":
+    if (
+        slowdown > 1 + _WORTH_ADVICE
+        and options.row.rule == "optimizer"
+        and options.write == "all"
+        and not options.tables
+    ):
         flags.append(f"--local-steps {2 ** math.ceil(math.log2(options.local_steps * slowdown))}")
     return " ".join(flags) or "a larger --batch-size"

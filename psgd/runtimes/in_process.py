@@ -55,6 +55,7 @@ class LocalWorker:
     def compute(self, job: Job, reads_a_copy: bool = False) -> None:
         """A forward pass may change its weights. The server sees that in its read, unless the job `reads_a_copy`."""
         self._fill_read(job)
+        self._read.fetch = self.server.fetcher(job.read_version)
         job.samples, job.loss = self.worker.compute(job.number, job.turn, job.worker)
         if reads_a_copy and self.server.rule.needs_read:
             self._fill_read(job)
@@ -71,4 +72,5 @@ class LocalWorker:
 
     def metrics(self, version: int) -> dict[str, float]:
         self._read.raw[:] = self.server.evaluated_iterate().raw
+        self._read.fetch = self.server.fetcher(version)
         return self.worker.evaluate(version)

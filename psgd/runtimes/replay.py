@@ -11,11 +11,12 @@ import numpy as np
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.spec import Spec
-from psgd.core.actions import COMPUTE, READ, TAKE, UPDATE, Action, Executor, Journal
-from psgd.core.job import APPLIED, Job
+from psgd.core.actions import COMPUTE, READ, RECORD, TAKE, UPDATE, Action, Journal
+from psgd.core.job import APPLIED, LOST, Job
 from psgd.core.layout import Vector
 from psgd.core.objective import Weights
 from psgd.core.server import Server
+from psgd.core.table_server import executor_for
 from psgd.host.threads import Threads
 from psgd.runs.files import read_tree
 from psgd.runs.ledger import BLOCKS, FORMATS, read_in_parts
@@ -49,14 +50,14 @@ class Replay:
                     spec.topology,
                 )
                 self._copying = ("messages", *["shared memory"] * (spec.options.pipeline == "on"))
-                executor = Executor(server, self, Journal())
+                executor = executor_for(server, self, Journal())
                 length = stage["until_version"] - server.version if "until_version" in stage else None
                 with self._local.working(), Threads().restored() as self._threads:
                     for actions in itertools.islice(stream, length):
                         executor.execute(actions)
             assert server is not None
             state.unpack(server.evaluated_iterate())
-            return state.copy_of_weights()
+            return {name: array.copy() for name, array in state.weights(server.table_weights()).items()}
         finally:
             state.load(own)
 
@@ -124,6 +125,7 @@ def _reads_in_vain(ledger: Path) -> Callable[[int], Iterable[Action]]:
             job = Job(0, 0, worker, version)
             job.snapshots = []
             yield READ, job
+            yield RECORD, [(job, version, LOST, 0.0)]
 
     return reads
 

@@ -162,7 +162,7 @@ class Networked(Simulator):
 
     def read(self, job: Job) -> None:
         job.snapshots, job.seconds = [], next(self._times[job.worker])
-        self._traffic.sent += (nbytes := self._local.read(job) + self._rest_of_read)
+        self._traffic.sent += (nbytes := self._local.read(job) + self._rest_of_read + self._row_bytes())
         self._down.send(self._now, job, nbytes)
 
     def _at(self, when: float, event: Event) -> None:
@@ -171,11 +171,18 @@ class Networked(Simulator):
     def _deliver(self, job: Job, now: float) -> None:
         job.early = max(0.0, self._busy_until[job.worker] - now)
         self._busy_until[job.worker] = end = now + job.early + job.seconds
-        self._at(end, lambda now: self._up.send(now, job, self._result_bytes))
+        self._at(end, lambda now: self._return(job, now))
+
+    def _return(self, job: Job, now: float) -> None:
+        self._traffic.received += (nbytes := self._result_bytes + self._row_bytes())
+        self._up.send(now, job, nbytes)
+
+    def _row_bytes(self) -> int:
+        """A job is computed only once it has arrived, so the last one stands in for it."""
+        return sum(rows.ids.nbytes + rows.values.nbytes for rows in self._local.vectors[0].rows)
 
     def _arrive(self, job: Job, now: float) -> None:
         self._arrived = job
-        self._traffic.received += self._result_bytes
         self._traffic.seconds += now - job.started - job.early - job.seconds
 
     def _next_arrival(self) -> Job | None:

@@ -22,6 +22,7 @@ class Progress(NamedTuple):
 class Watcher:
     """Hears of a run, and says nothing. `request` is how the user wants the run to end, once they do."""
 
+    has_the_model = True  # whether the callback runs in the server's process
     request: str | None = None
 
     def opened(self, path: str) -> None:

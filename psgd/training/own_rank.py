@@ -26,6 +26,8 @@ _SECONDS_AS_ORPHAN = 6  # for rank 0 to save the weights
 class Relay(Watcher):
     """Passes everything on to the parent, whose terminal and callback are the user's, and hears its requests."""
 
+    has_the_model = False
+
     def __init__(self, parent: Connection) -> None:
         self._parent, self._has_ended = parent, False
         threading.Thread(target=self._listen, daemon=True).start()
@@ -56,7 +58,7 @@ class Relay(Watcher):
 
     def _tell(self, *event: Any) -> None:
         try:
-            self._parent.send(event)
+            pickling.send(self._parent, event)
         except OSError:
             self.request = INTERRUPTED
 
@@ -96,7 +98,7 @@ def main(address: str) -> None:
         from psgd.training.session import Session
 
         session = Session(relay)
-        _, problem, objects = pickling.unpack(content)
+        _, problem, objects = pickling.unpack(content, may_take=session.is_main)
     except Exception as error:
         relay.ended(failure(error, launched_rank()))
         os._exit(1)

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from psgd.assembly.builders import build_coordinator
 from psgd.assembly.spec import Spec
 from psgd.core.actions import Action, Executor, Journal
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED, STOPPED
 from psgd.core.server import Server
+from psgd.core.table_server import executor_for
 from psgd.core.time_sheet import Links
 from psgd.errors import WriteFailed
 from psgd.options.parsing import parse_span
@@ -26,6 +25,7 @@ from psgd.runtimes.watcher import Progress, Watcher
 from psgd.training.resuming import restore_server
 
 _CHECKPOINTS_SHARE = 0.01  # of the time, under auto
+_NEGLIGIBLE = 0.05  # seconds; a first checkpoint that is as quick comes at once
 
 
 class Recorder(Journal):
@@ -34,6 +34,7 @@ class Recorder(Journal):
     def __init__(self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher, links: Links) -> None:
         self._spec, self._server, self._watcher = spec, server, watcher
         self.coordinator = build_coordinator(spec, links)
+        began = time.monotonic()
         out = spec.options.out or fresh_path(spec.name)
         self._logged: Any = server.stepper if spec.options.logs_optimizer else None  # a `TorchOptimizer`
         self._writer = RunWriter(RunFolder(out), spec.options.resume)
@@ -45,14 +46,15 @@ class Recorder(Journal):
             self._writer.close()
             raise
         self._told_of: set[str] = set(getattr(spec.problem, "buffers", ()))
-        self._checkpoint_due = time.monotonic() + self._pause_after_checkpoint(0.0)
+        cost = time.monotonic() - began  # of reading or writing the weights once
+        self._checkpoint_due = time.monotonic() + self._pause_after_checkpoint(cost * (cost > _NEGLIGIBLE))
         self.decided = self._writer.ledger.append  # type: ignore[method-assign]
         self.error: BaseException | None = None  # raised in this process, during the run
 
     def record(self, runtime: Runtime) -> Outcome:
         """Make the run, and complete the folder however it ends."""
         coordinator, self._runtime = self.coordinator, runtime
-        executor = Executor(self._server, runtime, self)
+        executor = executor_for(self._server, runtime, self)
         try:
             try:
                 failed = runtime.run(executor.execute, self._tick)
@@ -73,14 +75,17 @@ class Recorder(Journal):
         if self._spec.shows_weights:
             state = self._spec.objective.state
             state.unpack(self._runtime.snapshot(int(row["version"])))
-            self._watcher.snapshot(state.weights())
+            tables = self._server.table_weights(int(row["version"]))
+            if self._watcher.has_the_model:
+                state.load_tables(tables)
+            self._watcher.snapshot(state.weights(tables))
         self._watcher.evaluated({name: row[name] for name in self._writer.metrics.columns if name in row})
         return self.coordinator.stop(STOPPED) if self._watcher.request == STOPPED else ()
 
     def save(self, state: dict[str, Any]) -> None:
-        began, values = time.monotonic(), self._server.x.values
+        began = time.monotonic()
         self._runtime.finish_writes()
-        if np.isfinite(values.min()) and np.isfinite(values.max()):
+        if self._server.is_finite():
             self._flush()
             self._server.check_state()
             self._writer.checkpoint(state | {"server": self._server.save_state()})
@@ -96,7 +101,7 @@ class Recorder(Journal):
         return self.coordinator.stop(STOPPED) if self._watcher.request == STOPPED else ()
 
     def _pause_after_checkpoint(self, cost: float) -> float:
-        """Under auto the first comes at once, to tell the cost. One that is due by updates is the coordinator's."""
+        """One that is due by updates is the coordinator's."""
         if self._spec.options.checkpoint_every == "auto":
             return cost / _CHECKPOINTS_SHARE
         span = parse_span(self._spec.options.checkpoint_every)
@@ -108,12 +113,14 @@ class Recorder(Journal):
             restore_server(spec, server, writer.folder, writer.saved)
             self.coordinator.load_state(writer.saved)
             writer.saved = None
+        elif self._logged and writer.earlier_config and writer.folder.initial_optimizer.exists():
+            self._logged.start_from(files.read_tree(writer.folder.initial_optimizer))
         if options.checkpoint_every != "never":
             server.check_state()
         if kept := writer.set_aside_later_weights(server.version):
             self._watcher.notice(f"resuming from update {server.version:,}; the later weights are kept as {kept.name}")
         columns = [SHARE] * bool(options.rule and options.format_version > 1) + [BLOCKS] * bool(spec.blocks)
-        writer.begin(config, server.version, spec.objective.state.weights(), columns)
+        writer.begin(config, server.version, spec.objective.state.weights(server.table_weights()), columns)
         if self._logged and self._logged.first_state:
             if not server.version:
                 files.write_tree(writer.folder.initial_optimizer, self._logged.first_state)
@@ -151,7 +158,7 @@ class Recorder(Journal):
         self._flush()
         self._runtime.finish_writes()
         state.unpack(self._server.evaluated_iterate())
-        files.write_weights(self._writer.folder.model, state.weights())
+        files.write_weights(self._writer.folder.model, state.weights(self._server.table_weights()))
         if checkpoint and self._spec.options.checkpoint_every != "never":
             self.save(self.coordinator.save_state())
         self._report_progress()

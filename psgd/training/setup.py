@@ -44,6 +44,8 @@ def prepare(
     if not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
         needs_ranks()
     check_spec(spec := make_spec(problem, name, options))
+    for notice in spec.notices:
+        console.notice(notice)
     data, state = spec.objective.data, spec.objective.state
     config: dict[str, Any] = {
         "problem": spec.name,

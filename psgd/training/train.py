@@ -108,7 +108,7 @@ def _hand_back(spec: Spec, weights: Weights, outcome: Outcome) -> None:
     if outcome.optimizer_state:
         from psgd.pytorch.optimizers import load_state
 
-        load_state(spec.options.optimizer, outcome.optimizer_state)
+        load_state(spec.optimizer, outcome.optimizer_state)
 
 
 def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_launcher: bool) -> Run:

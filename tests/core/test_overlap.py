@@ -133,7 +133,7 @@ def test_groups_clipping_and_a_scheduler_learn_resume_and_replay(options):
     assert psgd.replay(run, problem).identical
 
 
-def test_a_sparse_gradient_is_steered_like_a_dense_one():
+def test_a_sparse_gradient_that_travels_whole_is_steered_like_a_dense_one():
     sparse = nn.Embedding(50, 4, sparse=True)
     (dense := copy.deepcopy(sparse)).sparse = False
     for model in (sparse, dense):
@@ -142,6 +142,7 @@ def test_a_sparse_gradient_is_steered_like_a_dense_one():
             psgd.TorchProblem(model, LOSS, (words, words % 4)),
             optimizer=lambda p: torch.optim.Adagrad(p, 0.3),
             epochs=9,
+            tables="",
         )
     torch.testing.assert_close(sparse.weight, dense.weight)
 

@@ -13,7 +13,7 @@ import torch
 
 import psgd
 from psgd.runtimes.mpi import channel
-from tests.pytorch.models import blobs, small_cnn
+from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.support import Counting, Line, Ones, applied, audit
 
 pytestmark = pytest.mark.mpi(min_size=5)
@@ -62,6 +62,36 @@ def test_pipelines_codecs_and_local_steps_resume_and_replay(train, transport, op
         assert run.summary["loss"] < run.metrics.loss[0] and psgd.replay(run, cnn_problem()).identical
         assert bool(run.summary["jobs_pipelined"]) == ("algorithm" not in options)
         assert bool(run.summary["bytes_sent"]) == (transport != "auto")
+
+
+@pytest.mark.parametrize(
+    ("transport", "options"),
+    [
+        ("auto", {"aggregate": 2}),
+        ("messages", {"wire": "int8"}),
+        ("mixed", {"pipeline": "on", "on_stale": "drop", "max_delay": 5}),
+    ],
+)
+def test_tables_are_read_as_of_their_version_and_resume_and_replay(train, transport, options):
+    options = options | {"optimizer": sparse_and_dense, "batch_size": 8, "eval_every": 10}
+    first, problem, seen = train(shop_problem(), transport, updates=30, **options), shop_problem(), []
+    problem.evaluate = lambda model: time.sleep(0.02) or {"total": model.items.weight.sum().item()}
+    options["callback"] = lambda row: seen.append((row["total"], problem.model.items.weight.sum().item()))
+    run = train(problem, transport, updates=90, out=first.path, resume=True, **options)
+    assert np.array_equal(problem.model.items.weight.detach(), run.weights["items.weight"])
+    if run.is_main:
+        audit(run)
+        assert run.summary["loss"] < 0.8 * run.metrics.loss[0] and psgd.replay(run, shop_problem()).identical
+        np.testing.assert_allclose(*zip(*seen, strict=True), rtol=1e-5)
+
+
+def test_little_more_than_the_touched_rows_crosses_a_link(train):
+    ids = torch.arange(6400) * 7
+    problem = psgd.TorchProblem(
+        torch.nn.Embedding(50_000, 32, sparse=True), torch.nn.CrossEntropyLoss(), (ids, ids % 9)
+    )
+    summary = train(problem, "messages", batch_size=128, eval_samples=1, eval_every="never").summary
+    assert all(1 < summary[way] / (6400 * 32 * 4) < 1.2 for way in ("bytes_sent", "bytes_received"))
 
 
 def test_a_large_read_arrives_while_its_worker_computes(train, monkeypatch):

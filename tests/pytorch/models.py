@@ -91,3 +91,32 @@ def stateful_problem():
     """The problem of the run folders in tests/data, which must stay as it is."""
     torch.manual_seed(0)
     return psgd.TorchProblem(Stateful(), nn.CrossEntropyLoss(ignore_index=0), blobs(96))
+
+
+class Shop(nn.Module):
+    """Two tables, one of them looked up twice and padded, beside dense layers."""
+
+    def __init__(self, rows=40):
+        super().__init__()
+        torch.manual_seed(0)
+        self.items = nn.Embedding(rows, 4, padding_idx=-1, sparse=True)
+        self.tags = nn.EmbeddingBag(30, 3, mode="sum", padding_idx=2, sparse=True)
+        self.head = nn.Linear(11, 3)
+
+    def forward(self, ids):
+        seen = self.items(ids[:, 1:4])
+        seen += 1
+        tags, offsets = ids[:, 4:].reshape(-1).int() % 30, torch.arange(len(ids), dtype=torch.int32) * 2
+        bags = self.tags(tags, offsets, per_sample_weights=(1 + tags % 3).to(self.tags.weight.dtype))
+        return self.head(torch.cat([self.items(ids[:, 0]), seen.mean(1), bags], 1))
+
+
+def shop_problem(rows=40, model=None):
+    ids = rows - 1 - torch.randint(40, (96, 6), generator=torch.Generator().manual_seed(0))
+    return psgd.TorchProblem(
+        model or Shop(rows), nn.CrossEntropyLoss(), (ids, ids[:, 0] % 3), (ids[:9], ids[:9, 0] % 3)
+    )
+
+
+def sparse_and_dense(parameters):
+    return [torch.optim.SparseAdam(parameters[:2], 0.05), torch.optim.AdamW(parameters[2:], 0.02)]

@@ -82,7 +82,9 @@ class Case:
 
 
 def case_of_problem(problem: Any, options: Mapping[str, Any]) -> Case:
-    spec = checked_spec(problem, {**options, "algorithm": options.get("algorithm") or "con"})  # no theorem covers auto
+    spec = checked_spec(
+        problem, {**options, "tables": "", "algorithm": options.get("algorithm") or "con"}
+    )  # no theorem covers auto
     return Case(
         problem if isinstance(problem, str) else None, spec, spec.budget.total_updates(), spec.options.max_delay
     )
@@ -99,7 +101,7 @@ def case_of_run(run: Run, given: Mapping[str, Any]) -> Iterator[Case]:
         raise InputError(f"{run.path} has no updates on record (its status is {run.status})")
     problem = _built_in_problem(run) if given.get("problem") is None else given["problem"]
     moved = {name: path for name, path in given.items() if name != "problem"}
-    spec = make_spec(problem_of_run(run, problem, moved), None, Options(**run.config["options"]))
+    spec = make_spec(problem_of_run(run, problem, moved), None, Options(**run.config["options"] | {"tables": ""}))
     for part in ("model", "data"):
         if changed := changes_since(run.config, spec, part):
             raise InputError(f"the {part} has changed since {run.path} ran ({', '.join(changed)})")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
+from psgd.core.layout import Fetch
 from psgd.core.time_sheet import Links
 from psgd.errors import InputError
 from psgd.host.affinity import taking_turns
@@ -83,6 +84,7 @@ def _lone_seconds(world: World, rank: int, nbytes: int) -> float:
         elif world.rank == rank:
             world.receive(0)
             wait_for(world.post(0, None))
+    world.together(lambda: None)  # the others have kept quiet meanwhile
     return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample if seconds else 0.0
 
 
@@ -98,10 +100,19 @@ class MixedServer:
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
         coded: np.ndarray | None = None,
     ) -> None:  # fmt: skip
-        (self._far if slot in self._far.reads else self._near).send(slot, kind, number, turn, grant, coded)
+        self._end_of(slot).send(slot, kind, number, turn, grant, coded)
+
+    def answer(self, slot: int, fetch: Fetch) -> None:
+        self._end_of(slot).answer(slot, fetch)
+
+    def take_rows(self, slot: int) -> None:
+        self._end_of(slot).take_rows(slot)
 
     def may_have_replies(self) -> bool:
         return True
 
     def receive(self, timeout: float) -> Iterable[Reply]:
         return self._far.receive(timeout, lambda: [*self._near.receive(0), *self._far.poll()])
+
+    def _end_of(self, slot: int) -> MessageServer | SharedMemoryServer:
+        return self._far if slot in self._far.reads else self._near

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
-from psgd.core.layout import Vector
+from psgd.core.layout import Fetch, Vector
 from psgd.core.time_sheet import Traffic
+from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.channel import Cargo, Channel
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI, PROCESS
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, HOLD, NO_GRANT, ORDER, REPLY, RESULT, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NO_GRANT, ORDER, REPLY, RESULT, Reply
 
 
 class MessageServer:
@@ -42,6 +43,7 @@ class MessageServer:
         self._unanswered = [0] * len(workers)
         self._moving: set[Channel] = set()  # those that may have a vector in flight
         self._sent_at = dict.fromkeys(slots, 0.0)
+        self._parcels: dict[int, np.ndarray] = {}  # the last of each slot
         self._polled_at = self._away = 0.0
         channels = self._moving
         self.patience = Patience(is_in_flight=lambda: _any_in_flight(channels))
@@ -75,13 +77,27 @@ class MessageServer:
                     self._moving.add(channel)
                     self.patience.reset()
                     continue
-                self._unanswered[place] -= 1
-                replies.append(self._taken(step[:-1], channel.nbytes))
+                self._unanswered[place] -= step[1] != FETCH
+                self._parcels[step[0]] = channel.parcel
+                replies.append(self._taken(step[:-2], channel.nbytes))
                 if self._unanswered[place]:
                     self._requests[place] = channel.listen()
             except MPI.Exception as error:
                 _raise_unless_killed(error)
         return replies
+
+    def answer(self, slot: int, fetch: Fetch) -> None:
+        channel = self._channels[self._places[slot]]
+        parcel = parcels.pack(parcels.answer_to(self._parcels[slot], self.reads[slot].layout, fetch))
+        try:
+            channel.has_sent_all()
+            self.traffic.sent += channel.send_rows(parcel)
+            self._moving.add(channel)
+        except MPI.Exception as error:
+            _raise_unless_killed(error)
+
+    def take_rows(self, slot: int) -> None:
+        self.results[slot].rows = parcels.unpack(self._parcels[slot], self.results[slot].layout)
 
     def may_have_replies(self) -> bool:
         return True

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
-from psgd.core.layout import Vector
+from psgd.core.layout import Vector, Wanted
+from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.channel import Cargo, Channel
-from psgd.runtimes.mpi.patience import Patience
+from psgd.runtimes.mpi.patience import Patience, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, HOLD, ORDER, REPLY, RESULT, Value
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, ORDER, REPLY, RESULT, Value
 
 _NEEDS_A_THREAD = 4096  # bytes; MPI and the kernel move a shorter vector by themselves
 
@@ -42,10 +43,18 @@ class MessageWorker:
     def receive(self) -> tuple[Any, ...]:
         self._patience.reset()
         self._patience.wait(self._has_order)
-        (*self._order, length), self._next = self._next, None
+        (*self._order, _, length), self._next = self._next, None
         self._early = time.perf_counter() - self._whole_since
         self._unpack(self._order[0], length)
         return tuple(self._order)
+
+    def fetch(self, wanted: Wanted) -> list[np.ndarray]:
+        layout = self.read.layout
+        room = np.empty(parcels.size_with_both(wanted, layout) - sum(ids.nbytes for _, ids in wanted), np.uint8)
+        requests = self._channel.await_rows(room)
+        self._channel.send_parcel((self._order[4], FETCH, 0, 0.0, 0.0, 0.0), parcels.pack(parcels.request_for(wanted)))
+        wait_for_transfer(lambda: self._channel.has_sent_all() & MPI.Request.Testall(requests))
+        return [part.values for part in parcels.unpack(room, layout)]
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
         return task
@@ -54,7 +63,8 @@ class MessageWorker:
         if kind == RESULT:
             self._pack_result()
         words = self._order[4], kind, samples, loss, seconds, self._early
-        self._channel.send(words, self._result_cargo if kind == RESULT else ())
+        rows = [parcels.pack(self.result.rows)] if kind == RESULT and self.result.layout.tables else []
+        self._channel.send(words, (*self._result_cargo, *rows) if kind == RESULT else ())
 
     def close(self) -> None:
         pass
@@ -99,7 +109,8 @@ class PipelinedWorker(MessageWorker):
         self._turn, self._is_computing, self._is_closed = threading.Lock(), threading.Event(), False
         self._turn.acquire()
         self._thread = threading.Thread(target=self._carry_on, daemon=True)
-        if spec.layout.nbytes > _NEEDS_A_THREAD and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+        is_large = spec.layout.nbytes > _NEEDS_A_THREAD or spec.layout.tables
+        if is_large and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
             self._thread.start()
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
@@ -113,6 +124,10 @@ class PipelinedWorker(MessageWorker):
                 self._is_computing.clear()
 
         return with_transfers
+
+    def fetch(self, wanted: Wanted) -> list[np.ndarray]:
+        with self._turn:
+            return super().fetch(wanted)
 
     def close(self) -> None:
         self._is_closed = True

@@ -10,21 +10,21 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from psgd.core.layout import Vector
+from psgd.core.layout import Fetch, Vector, Wanted
 from psgd.core.time_sheet import Traffic
 
 Value = TypeVar("Value")
 
 # Orders, as (kind, job number, turn, grant, slot). Under hogwild a grant is the step size with which the worker first
 # writes its last result. WRITE is the order for a grant that has no other to ride with. HOLD, which has no answer,
-# brings the weights that coded reads start from.
+# brings the weights that coded reads start from. ROWS answers a FETCH.
 NO_GRANT = -1.0
-COMPUTE, EVALUATE, WRITE, STOP, HOLD = range(5)
+COMPUTE, EVALUATE, WRITE, STOP, HOLD, ROWS = range(6)
 ORDER = struct.Struct("qqqdq")
 
 # Replies, as (slot, kind, samples, loss, seconds, early); the last two are as in a `Job`. METRICS and FAILURE announce
-# a Python object on the World.
-RESULT, METRICS, FAILURE, WRITTEN = range(4)
+# a Python object on the World. FETCH asks for rows of tables in the midst of an order, and is not its answer.
+RESULT, METRICS, FAILURE, WRITTEN, FETCH = range(5)
 REPLY = struct.Struct("qqqddd")
 
 Reply = tuple[int, int, int, float, float, float]
@@ -43,6 +43,12 @@ class ServerEnd(Protocol):
     ) -> None:  # fmt: skip
         """Across a link, `coded` travels in place of the read's values."""
 
+    def answer(self, slot: int, fetch: Fetch) -> None:
+        """The slot's FETCH."""
+
+    def take_rows(self, slot: int) -> None:
+        """Once the slot's result has come, for a model with tables: set its `rows`."""
+
     def may_have_replies(self) -> object:
         """False only if `receive` would find nothing, and cheaper than asking it."""
 
@@ -59,6 +65,9 @@ class WorkerEnd(Protocol):
     result: Vector
 
     def receive(self) -> tuple[Any, ...]: ...
+
+    def fetch(self, wanted: Wanted) -> list[np.ndarray]:
+        """Within `carrying_on`."""
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
         """`task`, such that transfers go on while it runs. It must make no call to MPI."""

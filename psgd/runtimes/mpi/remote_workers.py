@@ -21,6 +21,7 @@ from psgd.runtimes.mpi.protocol import (
     COMPUTE,
     EVALUATE,
     FAILURE,
+    FETCH,
     HOLD,
     METRICS,
     NO_GRANT,
@@ -65,6 +66,7 @@ class RemoteWorkers(Runtime):
         self._overdue: dict[int, float] = {}  # since when, by slot
         self._workers, coordinator.sheet.traffic = spec.options.workers, link.traffic
         self._failure: Outcome | None = None
+        self._has_tables = bool(spec.layout.tables)
         self._start_clock()
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
@@ -105,7 +107,9 @@ class RemoteWorkers(Runtime):
             for slot, kind, *_ in self._link.receive(TICK):
                 if kind in (METRICS, FAILURE):
                     self._world.receive(self._rank_of(slot % self._workers))
-                if kind != WRITTEN:
+                if kind == FETCH:
+                    self._answer(slot)
+                elif kind != WRITTEN:
                     patience.pop(slot, None)
         return {self._rank_of(slot % self._workers) for slot in patience}
 
@@ -150,13 +154,24 @@ class RemoteWorkers(Runtime):
             if kind == RESULT:
                 job: Job = self._busy.pop(slot)  # type: ignore[assignment]
                 job.samples, job.loss, job.seconds, job.early = samples, loss, seconds, early
+                if self._has_tables:
+                    self._link.take_rows(slot)
                 if now - job.started > longest[job.worker]:
                     longest[job.worker] = now - job.started
                 execute(self._coordinator.arrived(job, now))
             elif kind in (METRICS, FAILURE):
                 self._take_object(execute, slot, kind, now, seconds)
+            elif kind == FETCH:
+                self._answer(slot)
+                continue
             if self._overdue and self._overdue.pop(slot, None) is not None:
                 self._deadlines.answered_late(slot % self._workers)
+
+    def _answer(self, slot: int) -> None:
+        task = self._busy[slot]
+        fetch = self._server.fetcher(task.read_version if isinstance(task, Job) else task.version)
+        assert fetch
+        self._link.answer(slot, fetch)
 
     def _take_object(self, execute: Execute, slot: int, kind: int, now: float, seconds: float) -> None:
         value, task = self._world.receive(self._rank_of(slot % self._workers)), self._busy.pop(slot, None)

@@ -33,7 +33,7 @@ def thread_count(places: Sequence[Whereabouts], rank: int, option: int | None) -
 
 def share_weights(world: World, state: ModelState) -> None:
     """Rank 0's weights go to the ranks that have others. Frozen parameters travel only here."""
-    for take, load in ((state.weights, state.load), (state.unsaved, state.load_unsaved)):
+    for take, load in ((state.weights_for_workers, state.load), (state.unsaved, state.load_unsaved)):
         digests = world.together(lambda: digest(take()))  # noqa: B023
         others = [rank for rank, theirs in enumerate(digests) if theirs != digests[0]]
         if world.rank == 0:

@@ -14,11 +14,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
-from psgd.core.layout import ALIGNMENT, Layout, Vector
+from psgd.core.layout import ALIGNMENT, Fetch, Layout, Vector, Wanted, aligned
 from psgd.core.time_sheet import Traffic
 from psgd.host.affinity import SharedCore
 from psgd.host.anonymous_file import Handle, anonymous_file
-from psgd.runtimes.mpi.protocol import COMPUTE, NO_GRANT, ORDER, REPLY, RESULT, WRITE, WRITTEN, Reply, Value
+from psgd.runtimes.mpi import parcels
+from psgd.runtimes.mpi.protocol import (
+    COMPUTE,
+    FETCH,
+    NO_GRANT,
+    ORDER,
+    REPLY,
+    RESULT,
+    ROWS,
+    WRITE,
+    WRITTEN,
+    Reply,
+    Value,
+)
 
 
 class Invitation(NamedTuple):
@@ -32,10 +45,16 @@ class Invitation(NamedTuple):
 
 
 class Region:
-    """The mapped file: a cache line, a read and a result for each slot, and under hogwild the iterate."""
+    """The mapped file: a cache line, a read and a result for each slot, and under hogwild the iterate.
+
+    After those, each slot has room for a parcel of the tables' rows, which takes memory only as far as it is used.
+    """
 
     def __init__(self, descriptor: int, layout: Layout, slots: Sequence[int], with_iterate: bool) -> None:
-        raw = np.frombuffer(mmap.mmap(descriptor, self.nbytes(layout, len(slots), with_iterate)), np.uint8)
+        raw, rooms = np.split(
+            np.frombuffer(mmap.mmap(descriptor, 0), np.uint8), [self.nbytes(layout, len(slots), with_iterate)]
+        )
+        self.parcels = dict(zip(slots, np.split(rooms, len(slots)), strict=True))
         lines, vectors = raw[: ALIGNMENT * len(slots)], raw[ALIGNMENT * len(slots) :].reshape(-1, layout.nbytes)
         # The number of hogwild writes that each worker has completed.
         counts = lines.view(np.int64).reshape(len(slots), -1)
@@ -64,7 +83,9 @@ class SharedMemoryServer:
 
             (memory,) = kept(anonymous_file())
             # Reserved now, since a page that cannot be had later is a SIGBUS.
-            os.posix_fallocate(memory, 0, Region.nbytes(layout, len(workers), with_iterate))
+            os.posix_fallocate(memory, 0, size := Region.nbytes(layout, len(workers), with_iterate))
+            if layout.tables:
+                os.ftruncate(memory, size + len(workers) * aligned(parcels.largest_size(layout)))
             self.region = Region(memory, layout, list(workers), with_iterate)
             self._replies, replies_in = kept(*os.pipe())
             own = {worker: kept(*os.pipe()) for worker in set(workers.values())}
@@ -83,6 +104,14 @@ class SharedMemoryServer:
         coded: np.ndarray | None = None,
     ) -> None:  # fmt: skip
         os.write(self._orders[slot], ORDER.pack(kind, number, turn, grant, slot))
+
+    def answer(self, slot: int, fetch: Fetch) -> None:
+        room = self.region.parcels[slot]
+        parcels.pack(parcels.answer_to(room, self.reads[slot].layout, fetch), room)
+        self.send(slot, ROWS)
+
+    def take_rows(self, slot: int) -> None:
+        self.results[slot].rows = parcels.unpack(self.region.parcels[slot], self.results[slot].layout)
 
     def may_have_replies(self) -> object:
         return self._poller.poll(0)
@@ -123,21 +152,31 @@ class SharedMemoryWorker:
             region.results[worker],
             region.writes[worker],
         )
+        self._put_by: list[tuple[Any, ...]] = []  # orders that came while it waited for rows
         self._iterate = None if region.iterate is None else Vector(layout, region.iterate)
         if self._iterate is not None:
             axpy_for(layout.dtype)  # loads BLAS now, and not within the first write
 
     def receive(self) -> tuple[Any, ...]:
-        order = os.read(self._orders, ORDER.size)
-        if not order:
-            raise EOFError("the server is dead")
-        words = ORDER.unpack(order)
+        words = self._put_by.pop(0) if self._put_by else self._next_order()
         return words if self._iterate is None else self._write_and_read(self._iterate, words)
+
+    def fetch(self, wanted: Wanted) -> list[np.ndarray]:
+        room, layout = self._region.parcels[self._slot], self.read.layout
+        if len(wanted) > 1 and parcels.size_with_both(wanted, layout) > len(room):  # a table is named twice
+            return [rows for each in wanted for rows in self.fetch([each])]
+        parcels.pack(parcels.request_for(wanted), room)
+        self.reply(FETCH, 0, 0.0, 0.0)
+        while (words := self._next_order())[0] != ROWS:
+            self._put_by.append(words)
+        return [part.values.copy() for part in parcels.unpack(room, layout)]
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
         return task
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
+        if kind == RESULT and self.result.layout.tables:
+            parcels.pack(self.result.rows, self._region.parcels[self._slot])
         try:
             if self._call_over:
                 self._call_over()
@@ -147,6 +186,11 @@ class SharedMemoryWorker:
 
     def close(self) -> None:
         self._opened.close()
+
+    def _next_order(self) -> tuple[Any, ...]:
+        if not (order := os.read(self._orders, ORDER.size)):
+            raise EOFError("the server is dead")
+        return ORDER.unpack(order)
 
     def _write_and_read(self, iterate: Vector, words: tuple[Any, ...]) -> tuple[Any, ...]:
         """Hogwild: both while other workers may be writing."""

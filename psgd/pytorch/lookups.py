@@ -1,0 +1,157 @@
+"""A worker's way to the rows of a table, which it does not have.
+
+During psgd's passes, each table's weight is of a subclass that sees every use of it. A lookup fetches its rows and
+works on that copy. Any other use of the values fetches the whole table, which is right, though slow.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from psgd.core.layout import TableRows, Vector
+from psgd.core.tables import distinct_ids, merged
+from psgd.errors import InputError
+from psgd.pytorch.tensors import map_leaves
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "is_leaf", "is_cuda", "is_sparse")
+_METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "element_size", "new_zeros", "new_ones", "new_full")
+_WITHOUT_VALUES = {
+    *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
+    *(getattr(torch.Tensor, name) for name in _METHODS),
+    torch.Tensor.grad.__set__,  # type: ignore[union-attr]
+}
+
+
+class _Table(nn.Parameter):
+    places: ClassVar[dict[int, tuple["Lookups", int]]] = {}  # by a weight's id
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in (functional.embedding, functional.embedding_bag) and type(arguments[1]) is cls:
+            lookups, table = cls.places[id(arguments[1])]
+            return lookups.look_up(table, function, arguments[0], keywords)
+        if function in _WITHOUT_VALUES:
+            return nn.Parameter.__torch_function__(function, types, arguments, keywords)
+
+        def whole(weight: "_Table") -> torch.Tensor:
+            lookups, table = cls.places[id(weight)]
+            return lookups.whole(table)
+
+        return function(*map_leaves(arguments, cls, whole), **map_leaves(keywords, cls, whole))
+
+
+class _Source(NamedTuple):
+    """Where in a batch a lookup's ids lay."""
+
+    table: int
+    tensor: int  # its place among the batch's
+    view: tuple[Any, ...] | None  # for `as_strided`; None for all of it
+
+
+class Lookups:
+    """Each fetch waits for the server. So a job's first also asks for the ids that lie where the last job's did."""
+
+    def __init__(self, weights: Sequence[nn.Parameter], read: Vector, device: torch.device) -> None:
+        self._weights, self._read, self._device = weights, read, device
+        self._is_on_cpu = device.type == "cpu"
+        self._sources: dict[_Source, None] = {}
+        self.read_whole: set[int] = set()  # the tables that have been
+        merged([TableRows(0, np.zeros(0, np.int64), np.zeros((0, 1), read.layout.dtype))])  # its kernels load now
+        self.begin(None)
+
+    def __enter__(self) -> None:
+        for table, weight in enumerate(self._weights):
+            _Table.places[id(weight)], weight.__class__ = (self, table), _Table
+
+    def __exit__(self, *error: object) -> None:
+        for weight in self._weights:
+            weight.__class__ = nn.Parameter
+            del _Table.places[id(weight)]
+        self.begin(None)
+
+    def begin(self, batch: Any) -> None:
+        """Before a pass."""
+        self._batch = batch
+        self._tensors: list[torch.Tensor] | None = None  # the batch's, from the first lookup on
+        self._ahead: list[tuple[_Source, np.ndarray, Any]] = []  # with the ids, and what `_rows` returns for them
+        self._wholes: dict[int, torch.Tensor] = {}
+        self._copies: list[tuple[int, np.ndarray, torch.Tensor, int | None]] = []  # table, ids, rows, padding's id
+
+    def look_up(self, table: int, function: Any, ids: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
+        if ids.is_floating_point() or ids.is_nested or ids.dtype == torch.bool:
+            raise InputError(f"the table {self._read.layout.tables[table].name} takes a plain tensor of whole numbers")
+        flat = np.array(ids.numpy(force=True), np.int64, order="C").reshape(-1)
+        found, places, rows = self._rows(table, ids, flat)
+        padding = keywords["padding_idx"]
+        padding = padding and padding % self._read.layout.tables[table].shape[0]
+        if function is functional.embedding and keywords["max_norm"] is None:
+            # The output itself is the leaf, which spares autograd a scatter. Its copy may be changed in place.
+            return self._leaf(table, flat, rows.take(places, 0).reshape(*ids.shape, rows.shape[1]), padding).clone()
+        at = np.flatnonzero(found == padding).tolist() if padding is not None else []
+        keywords = keywords | {"sparse": False, "padding_idx": at[0] if at else None}
+        within = torch.from_numpy(places).view(ids.shape).to(ids)
+        return function(within, self._leaf(table, found, rows, padding), **keywords)
+
+    def whole(self, table: int) -> torch.Tensor:
+        self.read_whole.add(table)
+        if table not in self._wholes:
+            ids = np.arange(self._read.layout.tables[table].shape[0])
+            self._wholes[table] = self._leaf(table, ids, self._read.fetch([(table, ids)])[0], None)
+        return self._wholes[table]
+
+    def gradients(self) -> list[TableRows]:
+        """After the backward pass."""
+        parts = []
+        for table, ids, leaf, padding in self._copies:
+            if leaf.grad is not None:
+                values = np.ascontiguousarray(leaf.grad.numpy(force=True).reshape(len(ids), leaf.shape[-1]))
+                kept = slice(None) if padding is None else ids != padding
+                parts.append(TableRows(table, ids[kept], values[kept]))
+        self.begin(None)
+        return merged(parts)
+
+    def _leaf(self, table: int, ids: np.ndarray, rows: np.ndarray, padding: int | None) -> torch.Tensor:
+        leaf = torch.from_numpy(rows) if self._is_on_cpu else torch.from_numpy(rows).to(self._device)
+        if torch.is_grad_enabled():
+            self._copies.append((table, ids, leaf, padding))
+        return leaf.requires_grad_(not torch.is_inference_mode_enabled())
+
+    def _rows(self, table: int, ids: torch.Tensor, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct ids, each id's place among them, and their rows."""
+        if self._tensors is None:
+            self._fetch_ahead()
+        for at, (source, expected, answer) in enumerate(self._ahead):
+            if source.table == table and expected.tobytes() == flat.tobytes():
+                self._sources[self._ahead.pop(at)[0]] = None
+                return answer
+        self._note_source(table, ids)
+        found, places = distinct_ids(self._read.layout, table, flat)
+        return found, places, self._read.fetch([(table, found)])[0]
+
+    def _fetch_ahead(self) -> None:
+        self._tensors = []
+        if self._batch is None:
+            return
+        map_leaves(self._batch, torch.Tensor, self._tensors.append)
+        sources, self._sources, expected = self._sources, {}, []
+        for source in sources:
+            with suppress(IndexError, RuntimeError, InputError):  # this batch is of another make
+                tensor = self._tensors[source.tensor]
+                ids = tensor if source.view is None else tensor.as_strided(*source.view)
+                flat = np.array(ids.numpy(), np.int64, order="C").reshape(-1)
+                expected.append((source, flat, *distinct_ids(self._read.layout, source.table, flat)))
+        answers = self._read.fetch([(source.table, found) for source, _, found, _ in expected]) if expected else []
+        self._ahead = [(*each[:2], (*each[2:], rows)) for each, rows in zip(expected, answers, strict=True)]
+
+    def _note_source(self, table: int, ids: torch.Tensor) -> None:
+        for place, tensor in enumerate(self._tensors or ()):
+            if tensor is ids:
+                self._sources[_Source(table, place, None)] = None
+            elif tensor is ids._base:
+                self._sources[_Source(table, place, (ids.shape, ids.stride(), ids.storage_offset()))] = None

@@ -1,0 +1,86 @@
+"""Which sparse embeddings can be tables, and the steps of torch's optimizers on a table's rows."""
+
+import math
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn, optim
+
+from psgd.core.objective import Objective
+from psgd.core.tables import RowMethod
+from psgd.core.worker import trial_worker
+from psgd.options.declared import Options
+from psgd.options.resolution import obstacle_to_tables
+from psgd.pytorch import optimizers
+from psgd.pytorch.engine import is_compiled
+from psgd.pytorch.flat_model import sparse_weights
+
+Group = dict[str, Any]
+_TRIAL_ROWS = 32
+
+
+def _sgd(weight: nn.Parameter, group: Group, lr: float, state: dict[str, Any]) -> RowMethod:
+    return RowMethod(lr)
+
+
+def _adagrad(weight: nn.Parameter, group: Group, lr: float, state: dict[str, Any]) -> RowMethod:
+    steps = state["step"].numpy()  # a tensor's own arithmetic would take as long as the step
+    lr, steps[...] = lr / (1 + float(steps) * group["lr_decay"]), steps + 1
+    return RowMethod(lr, 0.0, 1.0, 1.0, float(group["eps"]), None, state["sum"].numpy())
+
+
+def _sparse_adam(weight: nn.Parameter, group: Group, lr: float, state: dict[str, Any]) -> RowMethod:
+    if not state:
+        state["step"] = 0
+        for key in ("exp_avg", "exp_avg_sq"):  # NumPy's zeros take no memory until they are written
+            state[key] = torch.from_numpy(np.zeros(weight.shape, weight.detach().numpy().dtype))
+    state["step"] = steps = int(state["step"]) + 1
+    beta, kept = map(float, group["betas"])
+    lr *= math.sqrt(1 - kept**steps) / (1 - beta**steps)
+    return RowMethod(
+        lr, beta, kept, 1 - kept, float(group["eps"]), state["exp_avg"].numpy(), state["exp_avg_sq"].numpy()
+    )
+
+
+# Each also counts the step in the state, as the optimizer would.
+ROW_METHODS = {optim.SGD: _sgd, optim.Adagrad: _adagrad, optim.SparseAdam: _sparse_adam}
+
+
+def find_tables(
+    model: nn.Module, options: Options, optimizer: Any, objective_with: Callable[[Collection[str]], Objective]
+) -> tuple[list[str], dict[str, str]]:
+    """The tables' names, and for each other sparse embedding the reason."""
+    weights = sparse_weights(model)
+    reasons = {name: _obstacle(model, name, weight, options, optimizer) for name, weight in weights.items()}
+    if tables := [name for name, reason in reasons.items() if not reason]:
+        objective = objective_with(tables)
+        rows = np.arange(min(_TRIAL_ROWS, options.batch_size, objective.data.samples))
+        with trial_worker(objective, rows, options.seed) as worker:
+            with suppress(Exception):  # a job will meet it again, and report it
+                worker.compute(0, 0, 0)
+            reasons |= {tables[table]: "the model also reads it whole" for table in worker.engine.lookups.read_whole}  # type: ignore[attr-defined]
+    return [name for name, why in reasons.items() if not why], {name: why for name, why in reasons.items() if why}
+
+
+def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Options, optimizer: Any) -> str:
+    widest = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
+    if type(weight) is not nn.Parameter or weight.dtype != widest or not weight.numel() or len(name.split()) > 1:
+        return f"a table must be a plain parameter of {widest}"
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+        return "its gradient has a hook"
+    if any(map(is_compiled, model.modules())):
+        return "the model is compiled"
+    if optimizer is None:
+        moves_rows = options.optimizer in ("sgd", "adagrad") and not (options.momentum or options.weight_decay)
+    else:
+        moves_rows = not optimizers.hooks_of(optimizer) and all(
+            type(member) in ROW_METHODS and not any(map(group.get, ("momentum", "weight_decay", "maximize")))
+            for member, group in optimizers.groups_of(optimizer)
+            if any(parameter is weight for parameter in group["params"])
+        )
+    if not moves_rows:
+        return "only plain SGD, Adagrad and SparseAdam, without weight decay or hooks, leave the other rows alone"
+    return obstacle_to_tables(options)
