@@ -43,7 +43,7 @@ def ours(lr: float, seed: int, folder: str) -> float:
         torch.save(model.state_dict(), Path(folder, str(tag := next(tags) * 10**7 + os.getpid())))
         return {"snapshot": tag}
 
-    tags, (model, loss, data, batch_size), _ = itertools.count(), build("lenet", seed)
+    tags, (model, loss, data, batch_size, _) = itertools.count(), build("lenet", seed)
     try:
         run = psgd.train(
             psgd.TorchProblem(model, loss, data, evaluate=save), workers=2, seconds=7, lr=lr, lr_schedule="warmup:200",

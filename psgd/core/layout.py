@@ -42,7 +42,7 @@ class Segment(NamedTuple):
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape[1:])
+        return self.shape[1] if len(self.shape) > 1 else 1
 
 
 class TableRows(NamedTuple):

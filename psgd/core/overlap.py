@@ -87,7 +87,7 @@ class Overlap(Rule):
             add_scaled(self._read, 1 / self._arrivals, arrival.read)
 
     def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
-        if not self.delay:
+        if not (self.delay and len(x)):
             return super().step(x, gradient, update)
         self._plain[0, 0] = update.lr
         update.share = self.apply(x, gradient, self._whole, self._plain)

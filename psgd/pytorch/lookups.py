@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 
 from psgd.core.layout import TableRows, Vector
-from psgd.core.tables import distinct_ids, merged
+from psgd.core.tables import distinct_ids, kernels, merged
 from psgd.errors import InputError
 from psgd.pytorch.tensors import map_leaves
 
@@ -54,6 +54,14 @@ class _Source(NamedTuple):
     view: tuple[Any, ...] | None  # for `as_strided`; None for all of it
 
 
+class _Copy(NamedTuple):
+    table: int
+    ids: np.ndarray  # distinct
+    places: np.ndarray | None  # of the leaf's rows among the ids; None if it has one row for each
+    padding: int | None  # an id that gets no gradient
+    leaf: torch.Tensor
+
+
 class Lookups:
     """Each fetch waits for the server. So a job's first also asks for the ids that lie where the last job's did."""
 
@@ -81,7 +89,7 @@ class Lookups:
         self._tensors: list[torch.Tensor] | None = None  # the batch's, from the first lookup on
         self._ahead: list[tuple[_Source, np.ndarray, Any]] = []  # with the ids, and what `_rows` returns for them
         self._wholes: dict[int, torch.Tensor] = {}
-        self._copies: list[tuple[int, np.ndarray, torch.Tensor, int | None]] = []  # table, ids, rows, padding's id
+        self._copies: list[_Copy] = []
 
     def look_up(self, table: int, function: Any, ids: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
         if ids.is_floating_point() or ids.is_nested or ids.dtype == torch.bool:
@@ -91,35 +99,40 @@ class Lookups:
         padding = keywords["padding_idx"]
         padding = padding and padding % self._read.layout.tables[table].shape[0]
         if function is functional.embedding and keywords["max_norm"] is None:
+            output = rows.take(places, 0).reshape(*ids.shape, rows.shape[1])
             # The output itself is the leaf, which spares autograd a scatter. Its copy may be changed in place.
-            return self._leaf(table, flat, rows.take(places, 0).reshape(*ids.shape, rows.shape[1]), padding).clone()
+            return self._leaf(table, found, places, padding, output).clone()
         at = np.flatnonzero(found == padding).tolist() if padding is not None else []
         keywords = keywords | {"sparse": False, "padding_idx": at[0] if at else None}
-        within = torch.from_numpy(places).view(ids.shape).to(ids)
-        return function(within, self._leaf(table, found, rows, padding), **keywords)
+        within = torch.from_numpy(places.reshape(ids.shape)).to(ids)
+        return function(within, self._leaf(table, found, None, padding, rows), **keywords)
 
     def whole(self, table: int) -> torch.Tensor:
         self.read_whole.add(table)
         if table not in self._wholes:
             ids = np.arange(self._read.layout.tables[table].shape[0])
-            self._wholes[table] = self._leaf(table, ids, self._read.fetch([(table, ids)])[0], None)
+            self._wholes[table] = self._leaf(table, ids, None, None, self._read.fetch([(table, ids)])[0])
         return self._wholes[table]
 
     def gradients(self) -> list[TableRows]:
         """After the backward pass."""
         parts = []
-        for table, ids, leaf, padding in self._copies:
-            if leaf.grad is not None:
-                values = np.ascontiguousarray(leaf.grad.numpy(force=True).reshape(len(ids), leaf.shape[-1]))
-                kept = slice(None) if padding is None else ids != padding
-                parts.append(TableRows(table, ids[kept], values[kept]))
-        self.begin(None)
-        return merged(parts)
+        for table, ids, places, padding, leaf in self._copies:
+            if (gradient := leaf.grad) is not None:
+                values = np.ascontiguousarray(gradient.numpy(force=True)).reshape(-1, gradient.shape[-1])
+                values = values if places is None else kernels().summed(places, values, len(ids))
+                if padding is not None:
+                    ids, values = ids[ids != padding], values[ids != padding]
+                parts.append(TableRows(table, ids, values))
+        self._copies = []
+        return parts if len({part.table for part in parts}) == len(parts) else merged(parts)
 
-    def _leaf(self, table: int, ids: np.ndarray, rows: np.ndarray, padding: int | None) -> torch.Tensor:
+    def _leaf(
+        self, table: int, ids: np.ndarray, places: np.ndarray | None, padding: int | None, rows: np.ndarray
+    ) -> torch.Tensor:
         leaf = torch.from_numpy(rows) if self._is_on_cpu else torch.from_numpy(rows).to(self._device)
         if torch.is_grad_enabled():
-            self._copies.append((table, ids, leaf, padding))
+            self._copies.append(_Copy(table, ids, places, padding, leaf))
         return leaf.requires_grad_(not torch.is_inference_mode_enabled())
 
     def _rows(self, table: int, ids: torch.Tensor, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -38,7 +38,9 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
         nonlocal near
         if world.rank == 0 and local and spec.options.transport == "auto" and IN_MEMORY:
             with suppress(OSError):
-                near = SharedMemoryServer(spec.layout, near_slots, shares_iterate, len(local) == len(cores))
+                # A server of tables is often busy when it is called, and moving it then stalls the caller.
+                shares_cores = len(local) == len(cores) and not spec.layout.tables
+                near = SharedMemoryServer(spec.layout, near_slots, shares_iterate, shares_cores)
                 cleanup.callback(near.close)
         return near and near.invitation
 

@@ -1,5 +1,6 @@
 """Rows of tables as one run of bytes: a request has ids, an answer values, and a result both."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,24 +31,27 @@ def largest_size(layout: Layout) -> int:
 
 def pack(parts: Sequence[TableRows], room: np.ndarray | None = None) -> np.ndarray:
     """Into `room`, or new memory: the number of parts, three numbers for each, all ids, and all values."""
-    size = 8 + sum(24 + ids.nbytes + values.nbytes for _, ids, values in parts)
+    outline, size = [len(parts)], 8
+    for table, ids, values in parts:
+        outline += table, len(ids), len(values)
+        size += 24 + ids.nbytes + values.nbytes
     raw = np.empty(size, np.uint8) if room is None else room[:size]
-    outline = [len(parts), *(n for table, ids, values in parts for n in (table, len(ids), len(values)))]
-    edge = 8 * (len(outline) + sum(outline[2::3]))
-    np.concatenate([outline, *(part.ids for part in parts)], out=raw[:edge].view(np.int64))
-    if values := [part.values.reshape(-1) for part in parts if part.values.size]:
-        np.concatenate(values, out=raw[edge:].view(values[0].dtype))
+    pieces = (*(part[1] for part in parts), *(part[2] for part in parts))
+    struct.pack_into(f"{len(outline)}q", memory := raw.data, 0, *outline)
+    at = 8 * len(outline)
+    for piece in pieces:
+        if piece.size:
+            memory[at : (at := at + piece.nbytes)] = piece.data.cast("B")
     return raw
 
 
 def unpack(raw: np.ndarray, layout: Layout) -> list[TableRows]:
     """As views. `raw` may go on past the parcel."""
-    numbers = raw[: len(raw) // 8 * 8].view(np.int64)
-    outline, parts = numbers[1 : 1 + 3 * numbers[0]].tolist(), []
-    at, edge = 1 + len(outline), 8 * (1 + len(outline) + sum(outline[1::3]))
-    for place in range(0, len(outline), 3):
-        table, ids, rows = outline[place : place + 3]
+    outline, parts = struct.unpack_from(f"{3 * struct.unpack_from('q', raw.data)[0]}q", raw.data, 8), []
+    at, edge = 8 + 8 * len(outline), 8 + 8 * (len(outline) + sum(outline[1::3]))
+    for table, count, rows in zip(outline[::3], outline[1::3], outline[2::3], strict=True):
+        ids = np.ndarray(count, np.int64, raw, at) if count else _NO_IDS
         values = np.ndarray((rows, layout.tables[table].width), layout.dtype, raw, edge)
-        parts.append(TableRows(table, numbers[at : at + ids], values))
-        at, edge = at + ids, edge + values.nbytes
+        parts.append(TableRows(table, ids, values))
+        at, edge = at + 8 * count, edge + values.nbytes
     return parts
