@@ -16,6 +16,7 @@ def test_the_suite_passes_on_five_ranks(tmp_path):
         "pytest",
         "--with-mpi",
         "-x",
+        "-n0",
         "-q",
         "-p",
         "no:cacheprovider",

@@ -96,16 +96,18 @@ def _with_model(
     if is_torch_problem(problem):
         from psgd.pytorch.objective import torch_objective
 
-        objective, optimizer, settled, notices = torch_objective(problem, options, settings)
+        objective, optimizer, settled, reasons = torch_objective(problem, options, settings)
         options = dataclasses.replace(options, memory_format=settled["memory_format"], tables=settled["tables"])
     elif options.device != "cpu":
         raise InputError(f"--device {options.device} needs a TorchProblem")
     else:
-        if options.tables is None:
-            is_table = options.plain_sgd and not obstacle_to_tables(options) and is_sparse(problem)
-            options = dataclasses.replace(options, tables="x" * is_table)
+        optimizer, reasons = None, {}
+        if options.tables is None and is_sparse(problem):
+            why = obstacle_to_tables(options) if options.plain_sgd else "only plain SGD moves single coordinates"
+            options, reasons = dataclasses.replace(options, tables="" if why else "x"), {"x": why} if why else {}
+        options = dataclasses.replace(options, tables=options.tables or "")
         objective = numpy_objective(problem, options.batch_size, options.seed, bool(options.tables))
-        optimizer, notices = None, []
+    notices = [f"the whole of {name} travels with every gradient, because {why}" for name, why in reasons.items()]
     if isinstance(options.optimizer, str):
         return objective, None, options, notices
     from psgd.pytorch.optimizer_rule import trained_parameters

@@ -53,6 +53,11 @@ def numpy_objective(problem: Problem, batch_size: int, seed: int, is_table: bool
 def is_sparse(problem: Any) -> bool:
     if not (hasattr(problem, "coordinates") and hasattr(problem, "sparse_gradient") and problem.samples):
         return False
+    nearest: Any = next(
+        (vars(kind) for kind in type(problem).__mro__ if {"gradient", "sparse_gradient"} & vars(kind).keys()), {}
+    )
+    if "gradient" in nearest and "sparse_gradient" not in nearest:  # a subclass has changed one and not the other
+        return False
     with attributes_kept([problem]):
         return problem.coordinates(np.arange(1)) is not None
 

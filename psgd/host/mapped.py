@@ -1,21 +1,21 @@
-"""Mapping a file that several processes share, and taking a large array out of it without holding it twice."""
+"""Taking a large array out of a file that several processes have mapped, without holding it twice."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 _AT_ONCE = 1 << 24  # bytes
 _ALIGNMENT = 64
-_own: list[tuple[int, mmap.mmap, mmap.mmap]] = []  # each file's address, its private mapping, and a shared one
+_takeable: list[tuple[range, int, mmap.mmap, mmap.mmap]] = []  # addresses; their file's, and its two mappings
 
 
-def map_privately(descriptor: int, may_take: bool = False) -> memoryview:
-    """A process that writes gets its own copy of that page. If it `may_take`, `moved_out` frees the file's pages."""
-    private = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
-    if may_take and hasattr(mmap, "MADV_REMOVE"):
-        _own.append((np.frombuffer(private, np.uint8).ctypes.data, private, mmap.mmap(descriptor, 0)))
-    return memoryview(private)
+def allow_taking(descriptor: int, private: mmap.mmap, spans: Sequence[slice]) -> None:
+    """No other process needs these spans of the file, which this one has mapped as `private`."""
+    if hasattr(mmap, "MADV_REMOVE"):
+        base, shared = np.frombuffer(private, np.uint8).ctypes.data, mmap.mmap(descriptor, 0)
+        _takeable.extend((range(base + span.start, base + span.stop), base, private, shared) for span in spans)
 
 
 def moved_out(array: np.ndarray) -> np.ndarray:
@@ -23,7 +23,7 @@ def moved_out(array: np.ndarray) -> np.ndarray:
     raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
     raw = raw[-raw.ctypes.data % _ALIGNMENT :][: array.nbytes]
     copy, address = raw.view(array.dtype).reshape(array.shape), array.ctypes.data
-    homes = [home for home in _own if home[0] <= address < home[0] + len(home[1])]
+    homes = [home[1:] for home in _takeable if address in home[0]]
     if not (homes and array.flags.c_contiguous):
         copy[...] = array
         return copy

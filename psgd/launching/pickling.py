@@ -16,7 +16,7 @@ import numpy as np
 
 from psgd.core.layout import aligned, allocate
 from psgd.host.anonymous_file import anonymous_file
-from psgd.host.mapped import map_privately
+from psgd.host.mapped import allow_taking
 
 _MAPPED_FROM = 1 << 16  # bytes
 _SENT_AT_ONCE = 1 << 20  # bytes
@@ -26,11 +26,11 @@ _TRAILER = 8  # bytes, which say where the table of contents starts
 class ProblemPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, buffer_callback: Any) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
-        self._reduce_torch: Any = None
+        self.reduce_torch: Any = None
         if "torch" in sys.modules:
             from psgd.pytorch.pickling import TorchReducer
 
-            self._reduce_torch = TorchReducer()
+            self.reduce_torch = TorchReducer()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name, which tracebacks need
@@ -40,7 +40,7 @@ class ProblemPickler(cloudpickle.Pickler):
         if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap) and obj.filename and obj.mode != "c":
             order = "C" if obj.flags.c_contiguous else "F"
             return np.memmap, (obj.filename, obj.dtype, "c", obj.offset, obj.shape, order)
-        reduced = self._reduce_torch(obj) if self._reduce_torch else NotImplemented
+        reduced = self.reduce_torch(obj) if self.reduce_torch else NotImplemented
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
@@ -71,7 +71,7 @@ def dumps(content: Any) -> bytes:
 
 def pack(content: Any) -> int:
     """The descriptor of a file that holds `content`. The caller closes it."""
-    descriptor, spans, pickled = anonymous_file(), [], io.BytesIO()
+    descriptor, spans, addresses, pickled = anonymous_file(), [], [], io.BytesIO()
     try:
         with open(descriptor, "wb", closefd=False) as file:
 
@@ -80,11 +80,14 @@ def pack(content: Any) -> int:
                     return True
                 start = file.seek(aligned(file.tell()))
                 spans.append(slice(start, start + file.write(buffer.raw())))
+                addresses.append(np.frombuffer(buffer.raw(), np.uint8).ctypes.data)
                 return False
 
-            ProblemPickler(pickled, keep_in_pickle).dump(content)
+            (pickler := ProblemPickler(pickled, keep_in_pickle)).dump(content)
+            alone = pickler.reduce_torch.unshared_addresses() if pickler.reduce_torch else ()
+            unshared = [span for span, address in zip(spans, addresses, strict=True) if address in alone]
             contents_at = file.tell()
-            pickle.dump((spans, pickled.getvalue()), file)
+            pickle.dump((spans, unshared, pickled.getvalue()), file)
             file.write(contents_at.to_bytes(_TRAILER))
     except BaseException:
         os.close(descriptor)
@@ -93,10 +96,15 @@ def pack(content: Any) -> int:
 
 
 def unpack(descriptor: int, may_take: bool = False) -> Any:
-    """Closes the descriptor. See `map_privately`."""
+    """Closes the descriptor. A process that writes to an array gets its own copy of that page.
+
+    If it `may_take`, then `moved_out` frees the pages of a tensor that shares them with no other.
+    """
     try:
-        mapped = map_privately(descriptor, may_take)
+        mapped = memoryview(private := mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+        spans, unshared, pickled = pickle.loads(mapped[int.from_bytes(mapped[-_TRAILER:]) :])
+        if may_take:
+            allow_taking(descriptor, private, unshared)
     finally:
         os.close(descriptor)
-    spans, pickled = pickle.loads(mapped[int.from_bytes(mapped[-_TRAILER:]) :])
     return pickle.loads(pickled, buffers=[mapped[span] for span in spans])

@@ -62,13 +62,11 @@ class LinearModel(ABC):
         return self._gradient_on(_batch(self.features, rows), x, rows, out)
 
     def coordinates(self, rows: np.ndarray) -> np.ndarray | None:
-        """A penalty moves every coordinate in every step, and a subclass may have a gradient of its own."""
+        """A penalty moves every coordinate in every step."""
         if isinstance(self.features, np.ndarray) or self.penalty_curvature:
             return None
         is_wide = self.dimension >= max(_WIDE, _SPARSITY * _BATCH_SIZE * self.features.nnz / self.samples)
-        if not is_wide or type(self).gradient is not LinearModel.gradient:
-            return None
-        return np.unique(_SparseBatch(self.features, rows).columns)
+        return np.unique(_SparseBatch(self.features, rows).columns) if is_wide else None
 
     def sparse_gradient(
         self, x: np.ndarray, coordinates: np.ndarray, rows: np.ndarray, rng: np.random.Generator, out: np.ndarray

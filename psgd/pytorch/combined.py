@@ -1,6 +1,5 @@
 """Several optimizers, each with parameters of its own, behind the interface of one."""
 
-from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,10 @@ class Combined(Optimizer):
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
         self.members = list(members)
-        self.defaults = dict(ChainMap(*(member.defaults for member in members)))
+        # A cyclic scheduler looks here for a momentum that it can set in every group.
+        self.defaults = {
+            key: own for key, own in members[0].defaults.items() if all(key in m.defaults for m in members)
+        }
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]

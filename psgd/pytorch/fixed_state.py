@@ -7,6 +7,7 @@ from torch import nn
 
 from psgd.core.fingerprint import differences, digest
 from psgd.errors import InputError
+from psgd.host.chore import Chore
 from psgd.pytorch.tensors import plain_name, to_arrays
 
 _CHECKED_JOBS = 3  # at the start, by when a moving average of the weights has begun to move
@@ -21,7 +22,7 @@ class FixedState:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._jobs, self._due = model, 0, 0.0
+        self._model, self._jobs, self._checks = model, 0, Chore(_SHARE_OF_TIME)
         self._trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
         self._with_extra_state = [
             (name, module)
@@ -37,7 +38,7 @@ class FixedState:
     def after_job(self) -> None:
         if self._digests:
             self._jobs += 1
-            if self._jobs <= _CHECKED_JOBS or time.perf_counter() >= self._due:
+            if self._jobs <= _CHECKED_JOBS or self._checks.is_due():
                 self.check()
 
     def check(self) -> None:
@@ -47,7 +48,7 @@ class FixedState:
                 f"the forward pass changes {changed[0]}, which stays on each worker; "
                 "register it as a buffer, so that it reaches the server"
             )
-        self._due = began + (time.perf_counter() - began) / _SHARE_OF_TIME
+        self._checks.took(time.perf_counter() - began)
 
     def _present(self) -> dict[str, str]:
         parts: dict[str, Any] = {

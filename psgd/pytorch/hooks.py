@@ -12,6 +12,7 @@ from torch import nn
 
 from psgd.core.fingerprint import digest
 from psgd.errors import InputError
+from psgd.host.chore import Chore
 from psgd.pytorch.optimizers import hooks_of
 from psgd.pytorch.tensors import to_array
 
@@ -24,7 +25,7 @@ class Hooked:
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: Sequence[nn.Parameter], model: Any) -> None:
         self.parameters, self._hooks = list(parameters), hooks_of(optimizer)
         self._model, self._parameters_and_optimizer = model, {id(part) for part in (optimizer, *parameters)}
-        self._steps, self._due = 0, 0.0
+        self._steps, self._checks = 0, Chore(_SHARE_OF_TIME)
         self._reach: str | None = None
 
     @contextmanager
@@ -47,7 +48,7 @@ class Hooked:
     def stepping(self) -> Iterator[None]:
         """Around a step. Steps 1, 2, 4 and so on are checked, and further ones for a hundredth of the time."""
         self._steps, began = self._steps + 1, time.perf_counter()
-        if self._steps.bit_count() > 1 and began < self._due:
+        if self._steps.bit_count() > 1 and not self._checks.is_due():
             yield
             return
         before = self._digest(self._model, self._parameters_and_optimizer)
@@ -59,7 +60,7 @@ class Hooked:
                 "make that change in forward(), to a buffer"
             )
         self.check()
-        self._due = began + cost / _SHARE_OF_TIME
+        self._checks.took(cost)
 
     def check(self) -> None:
         if self._reach and self._reach != self._digest_of_reach():

@@ -19,12 +19,16 @@ from psgd.errors import InputError
 from psgd.pytorch.tensors import map_leaves
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad", "is_leaf", "is_cuda", "is_sparse")
-_METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "element_size", "new_zeros", "new_ones", "new_full")
+_METHODS = (
+    "size", "dim", "numel", "__len__", "is_floating_point", "element_size", "get_device",
+    "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros",
+)  # fmt: skip
 _WITHOUT_VALUES = {
     *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(torch.Tensor, name) for name in _METHODS),
     torch.Tensor.grad.__set__,  # type: ignore[union-attr]
 }
+_LIKE_THE_SECOND = (torch.Tensor.type_as, torch.Tensor.to)
 
 
 class _Table(nn.Parameter):
@@ -36,14 +40,13 @@ class _Table(nn.Parameter):
         if function in (functional.embedding, functional.embedding_bag) and type(arguments[1]) is cls:
             lookups, table = cls.places[id(arguments[1])]
             return lookups.look_up(table, function, arguments[0], keywords)
-        if function in _WITHOUT_VALUES:
-            return nn.Parameter.__torch_function__(function, types, arguments, keywords)
+        needs_values = type(arguments[0]) is cls if function in _LIKE_THE_SECOND else function not in _WITHOUT_VALUES
 
-        def whole(weight: "_Table") -> torch.Tensor:
+        def replaced(weight: "_Table") -> torch.Tensor:
             lookups, table = cls.places[id(weight)]
-            return lookups.whole(table)
+            return lookups.whole(table) if needs_values else lookups.likenesses[table]
 
-        return function(*map_leaves(arguments, cls, whole), **map_leaves(keywords, cls, whole))
+        return function(*map_leaves(arguments, cls, replaced), **map_leaves(keywords, cls, replaced))
 
 
 class _Source(NamedTuple):
@@ -70,6 +73,8 @@ class Lookups:
         self._is_on_cpu = device.type == "cpu"
         self._sources: dict[_Source, None] = {}
         self.read_whole: set[int] = set()  # the tables that have been
+        self.bypassed: set[int] = set()  # those that got a gradient unseen, as from TorchScript
+        self.likenesses = [w.new_zeros((), device=device).expand(w.shape).requires_grad_() for w in weights]
         merged([TableRows(0, np.zeros(0, np.int64), np.zeros((0, 1), read.layout.dtype))])  # its kernels load now
         self.begin(None)
 
@@ -80,8 +85,14 @@ class Lookups:
     def __exit__(self, *error: object) -> None:
         for weight in self._weights:
             weight.__class__ = nn.Parameter
-            del _Table.places[id(weight)]
+            _, table = _Table.places.pop(id(weight))
+            if weight.grad is not None:
+                weight.grad = None
+                self.bypassed.add(table)
         self.begin(None)
+        for table in self.bypassed:
+            name = self._read.layout.tables[table].name
+            raise InputError(f"the table {name} is used in code that psgd cannot follow; give it sparse=False")
 
     def begin(self, batch: Any) -> None:
         """Before a pass."""

@@ -27,7 +27,7 @@ _TRIAL_ROWS = 2
 
 def torch_objective(
     problem: TorchProblem, options: Options, settings: Mapping[str, Any] | None = None
-) -> tuple[Objective, Any, dict[str, str], list[str]]:
+) -> tuple[Objective, Any, dict[str, str], dict[str, str]]:
     """With the user's optimizer, if any; the options that this settles; and why any sparse embedding is no table.
 
     `settings` are torch's global ones, by default as they are now. Channels-last is much faster on most
@@ -55,8 +55,7 @@ def torch_objective(
         is_worth_trying = (optimizer is None or is_torchs_own(optimizer)) and convolution_weights(problem.model)
         suits = is_worth_trying and _agree(objective_in("channels_last", tables), objective_in("contiguous", tables))
         chosen = "channels_last" if suits else "contiguous"
-    notices = [f"the whole of {name} travels with every gradient, because {why}" for name, why in reasons.items()]
-    return objective_in(chosen, tables), optimizer, {"memory_format": chosen, "tables": " ".join(tables)}, notices
+    return objective_in(chosen, tables), optimizer, {"memory_format": chosen, "tables": " ".join(tables)}, reasons
 
 
 def _agree(*objectives: Objective) -> bool:

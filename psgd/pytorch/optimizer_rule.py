@@ -22,7 +22,7 @@ from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.state import TorchState
 from psgd.pytorch.steering import Steering
-from psgd.pytorch.tables import ROW_METHODS
+from psgd.pytorch.tables import ROW_METHODS, moves_other_rows
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
 
 Kind = TypeVar("Kind", bound="TorchOptimizer")
@@ -142,6 +142,10 @@ class TorchOptimizer(Rule):
         if (place := self._table_groups[table]) is None:
             return None
         (member, group), weight = optimizers.groups_of(self.optimizer)[place], self._table_weights[table]
+        if moves_other_rows(group):
+            raise InputError(
+                f"the scheduler has turned on momentum or weight decay for the table {[*self.tables][table]}"
+            )
         state = {} if type(member) is torch.optim.SGD else member.state[weight]
         return ROW_METHODS[type(member)](weight, group, float(group["lr"]) * update.factor, state)
 

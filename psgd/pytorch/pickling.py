@@ -17,10 +17,11 @@ _SHARED_FROM = 1 << 16  # bytes; a smaller storage is copied, so that it can sti
 
 class _Storage:
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = storage
+        self.storage, self.tensors, self.address = storage, 0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         as_bytes = torch.empty(0, dtype=torch.uint8).set_(self.storage.cpu())
+        self.address = as_bytes.data_ptr()
         return _storage_of, (as_bytes.numpy(),)
 
 
@@ -53,6 +54,10 @@ class TorchReducer:
     def __init__(self) -> None:
         self._storages: dict[tuple[torch.device, int, int], _Storage] = {}
 
+    def unshared_addresses(self) -> set[int]:
+        """Of the storages pickled so far that only one tensor uses."""
+        return {each.address for each in self._storages.values() if each.tensors == 1}
+
     def __call__(self, obj: Any) -> Any:
         if isinstance(obj, torch.optim.Optimizer):
             return object.__new__, (type(obj),), attributes_of(obj), None, None, _set_attributes
@@ -67,6 +72,7 @@ class TorchReducer:
             return NotImplemented
         storage = obj.untyped_storage()
         shared = self._storages.setdefault((storage.device, storage.data_ptr(), storage.nbytes()), _Storage(storage))
+        shared.tensors += 1
         place = (obj.storage_offset(), tuple(obj.shape), obj.stride())
         return (
             _tensor_of,

@@ -27,10 +27,11 @@ class TorchState(ModelState):
         self.flat, self.model, self.layout, self.fixed = flat, flat.model, flat.layout, FixedState(flat.model)
 
     def weights(self, tables: Sequence[np.ndarray] = ()) -> Weights:
-        given = dict(zip(map(id, self.flat.tables.values()), tables, strict=False))
-        state = self.model.state_dict(keep_vars=bool(given)).items()
+        by_id = dict(zip(map(id, self.flat.tables.values()), tables, strict=False))
+        named = self.model.named_parameters(remove_duplicate=False) if by_id else ()
+        given, state = {name: by_id[id(p)] for name, p in named if id(p) in by_id}, self.model.state_dict().items()
         return {
-            plain_name(name): given[id(tensor)] if id(tensor) in given else to_array(tensor)
+            plain_name(name): given[name] if name in given else to_array(tensor)
             for name, tensor in state
             if isinstance(tensor, torch.Tensor)
         }

@@ -12,6 +12,7 @@ from torch import nn, optim
 from psgd.core.objective import Objective
 from psgd.core.tables import RowMethod
 from psgd.core.worker import trial_worker
+from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.options.resolution import obstacle_to_tables
 from psgd.pytorch import optimizers
@@ -49,6 +50,10 @@ def _sparse_adam(weight: nn.Parameter, group: Group, lr: float, state: dict[str,
 ROW_METHODS = {optim.SGD: _sgd, optim.Adagrad: _adagrad, optim.SparseAdam: _sparse_adam}
 
 
+def moves_other_rows(group: Group) -> bool:
+    return bool(group.get("momentum") or group.get("weight_decay") or group.get("maximize"))
+
+
 def find_tables(
     model: nn.Module, options: Options, optimizer: Any, objective_with: Callable[[Collection[str]], Objective]
 ) -> tuple[list[str], dict[str, str]]:
@@ -56,13 +61,24 @@ def find_tables(
     weights = sparse_weights(model)
     reasons = {name: _obstacle(model, name, weight, options, optimizer) for name, weight in weights.items()}
     if tables := [name for name, reason in reasons.items() if not reason]:
-        objective = objective_with(tables)
-        rows = np.arange(min(_TRIAL_ROWS, options.batch_size, objective.data.samples))
-        with trial_worker(objective, rows, options.seed) as worker:
-            with suppress(Exception):  # a job will meet it again, and report it
-                worker.compute(0, 0, 0)
-            reasons |= {tables[table]: "the model also reads it whole" for table in worker.engine.lookups.read_whole}  # type: ignore[attr-defined]
+        lookups, error = _trial(objective_with(tables), options)
+        reasons |= {tables[table]: "the model also reads it whole" for table in lookups.read_whole}
+        reasons |= {tables[table]: "it is used in code that psgd cannot follow" for table in lookups.bypassed}
+        if error and not isinstance(error, InputError) and not _trial(objective_with(()), options)[1]:
+            reasons |= dict.fromkeys(tables, f"the model fails on a copy of some rows ({type(error).__name__})")
     return [name for name, why in reasons.items() if not why], {name: why for name, why in reasons.items() if why}
+
+
+def _trial(objective: Objective, options: Options) -> tuple[Any, Exception | None]:
+    """The engine's `Lookups` after one job. An error that is the model's own will come up again in the run."""
+    rows = np.arange(min(_TRIAL_ROWS, options.batch_size, objective.data.samples))
+    with trial_worker(objective, rows, options.seed) as worker:
+        lookups = worker.engine.lookups  # type: ignore[attr-defined]
+        try:
+            worker.compute(0, 0, 0)
+        except Exception as error:
+            return lookups, error
+    return lookups, None
 
 
 def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Options, optimizer: Any) -> str:
@@ -73,14 +89,24 @@ def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Option
         return "its gradient has a hook"
     if any(map(is_compiled, model.modules())):
         return "the model is compiled"
-    if optimizer is None:
-        moves_rows = options.optimizer in ("sgd", "adagrad") and not (options.momentum or options.weight_decay)
-    else:
-        moves_rows = not optimizers.hooks_of(optimizer) and all(
-            type(member) in ROW_METHODS and not any(map(group.get, ("momentum", "weight_decay", "maximize")))
-            for member, group in optimizers.groups_of(optimizer)
-            if any(parameter is weight for parameter in group["params"])
+    if name not in model.state_dict():
+        return "state_dict() does not have it under that name"
+    optimizer = optimizer or optimizers.by_name(options)([weight := nn.Parameter(torch.zeros(1))])
+    if optimizers.hooks_of(optimizer) or not all(
+        type(member) in ROW_METHODS and not moves_other_rows(as_scheduled)
+        for (member, group), as_scheduled in zip(
+            optimizers.groups_of(optimizer), _scheduled(optimizer, options), strict=True
         )
-    if not moves_rows:
-        return "only plain SGD, Adagrad and SparseAdam, without weight decay or hooks, leave the other rows alone"
+        if any(parameter is weight for parameter in group["params"])
+    ):
+        return "only SGD, Adagrad and SparseAdam, without momentum, weight decay or hooks, leave the other rows alone"
     return obstacle_to_tables(options)
+
+
+def _scheduled(optimizer: optim.Optimizer, options: Options) -> list[Group]:
+    """Copies of its groups, as any scheduler sets them at first. A cyclic one turns momentum on."""
+    stand_in = optim.Optimizer([{**group, "params": []} for group in optimizer.param_groups], dict(optimizer.defaults))
+    if options.lr_scheduler:
+        with suppress(Exception):  # the server will meet it again, and report it
+            options.lr_scheduler(stand_in)
+    return stand_in.param_groups

@@ -14,6 +14,7 @@ from psgd.assembly.probing import computes_otherwise, take_probe
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import data_changes, differences
 from psgd.errors import InputError
+from psgd.host.chore import Chore
 from psgd.problems import BUILT_IN
 
 Callback = Callable[[dict[str, Any]], Any]
@@ -24,7 +25,7 @@ _IN_STAGES = "end the run there, make the change, and call psgd.train again"
 class GuardedCallback:
     def __init__(self, callback: Callback, spec: Spec, fingerprint: Mapping[str, str]) -> None:
         self._callback, self._spec, self._fingerprint = callback, spec, fingerprint
-        self._data_due = 0.0
+        self._data_checks = Chore(_SHARE_OF_TIME, _NEGLIGIBLE)
 
     def __call__(self, row: dict[str, Any]) -> Any:
         spec, (data, state, *_) = self._spec, self._spec.objective
@@ -52,11 +53,10 @@ class GuardedCallback:
     def _check_data(self, is_last: bool) -> None:
         """A write into an array shows only in its digest, so large data is checked less often."""
         began = time.monotonic()
-        if is_last or began >= self._data_due:
+        if is_last or self._data_checks.is_due():
             for name in data_changes(self._fingerprint, self._spec.objective.data.fingerprint()):
                 _refuse(name)
-            taken = time.monotonic() - began
-            self._data_due = began + taken / _SHARE_OF_TIME if taken > _NEGLIGIBLE else 0.0
+            self._data_checks.took(time.monotonic() - began)
 
 
 def _refuse(change: str, way: str = _IN_STAGES) -> None:

@@ -1,4 +1,5 @@
 import copy
+import os
 import tracemalloc
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 import psgd
 from psgd.core.table_server import TableServer
+from psgd.host import mapped
+from psgd.launching import pickling
 from tests.pytorch.models import Shop, shop_problem, sparse_and_dense
 from tests.support import audit, simulate
 
@@ -154,3 +157,63 @@ def test_an_id_out_of_range_names_its_table(bad):
 def test_optimizers_that_share_a_parameter_are_refused():
     with pytest.raises(psgd.InputError, match="hold the same parameter"):
         simulate(shop_problem(), optimizer=lambda parameters: [optim.SGD(parameters), optim.Adam(parameters[2:])])
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.use = nn.Embedding(100, 16, sparse=True), use
+
+    def forward(self, ids):
+        return self.use(self.words, ids)
+
+    def state_dict(self, *arguments, **keywords):
+        return {name: tensor.detach().clone() for name, tensor in super().state_dict(*arguments, **keywords).items()}
+
+
+def look_up(weight, ids):
+    return nn.functional.embedding(ids, weight, sparse=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("use", "is_table"),
+    [
+        (
+            lambda layer, ids: look_up(layer.weight, ids) + layer.weight.new_tensor(1) * ids.type_as(layer.weight)[0],
+            True,
+        ),
+        (lambda layer, ids: torch.jit.script(look_up)(layer.weight, ids), False),
+        (lambda layer, ids: torch.vmap(layer)(ids[None])[0], False),
+    ],
+)
+def test_other_ways_to_use_a_table_train_it_all_the_same(use, is_table):
+    problem, plain = psgd.TorchProblem(Using(use), nn.CrossEntropyLoss(), (torch.arange(8),) * 2), Using(use)
+    assert bool(tables_of(simulate(problem, workers=1, sampling="ig", lr=1))) == is_table
+    problem.loss_fn(plain(torch.arange(8)), torch.arange(8)).backward()
+    torch.testing.assert_close(problem.model.words.weight, plain.words.weight - plain.words.weight.grad)
+
+
+def test_a_scheduler_that_turns_momentum_on_is_never_ignored():
+    class Late(optim.lr_scheduler.ConstantLR):
+        def step(self):
+            super().step()
+            self.optimizer.param_groups[0]["momentum"] = 0.9 * (self.last_epoch > 1)
+
+    cyclic = {
+        "lr_scheduler": lambda built: optim.lr_scheduler.OneCycleLR(built, 0.1, 9),
+        "lr_scheduler_interval": "update",
+    }
+    assert not tables_of(simulate(shop_problem(), **cyclic))
+    with pytest.raises(psgd.InputError, match=r"turned on momentum .* items.weight"):
+        simulate(shop_problem(), **cyclic | {"lr_scheduler": Late})
+
+
+def test_the_server_takes_a_shipped_tensor_out_of_the_file_unless_another_shares_it(monkeypatch):
+    monkeypatch.setattr(mapped, "_takeable", [])
+    alone, shared = torch.ones(50_000), torch.ones(50_000)
+    descriptor = pickling.pack([alone, shared, shared[:]])
+    workers, servers = pickling.unpack(os.dup(descriptor)), pickling.unpack(descriptor, may_take=True)
+    assert all(mapped.moved_out(tensor.numpy()).all() for tensor in servers[:2])
+    assert workers[0].mean() < 0.1 and workers[2].all()
