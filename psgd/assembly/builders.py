@@ -149,8 +149,7 @@ def _local_steps(spec: Spec, gradients: Worker, optimizer_log: Iterator[Any] | N
         from psgd.pytorch.optimizer_rule import stepper_for
 
         rule = stepper_for(JobOptimizer, options, state, spec.optimizer)
-        if options.row.is_automatic and options.workers > 1:
-            rule.shorten_momentum(options.local_steps)
+        rule.makes_up_for_restarts = options.row.is_automatic and options.workers > 1
         if optimizer_log:
             rule.follow(optimizer_log)
     return LocalSteps(gradients, state.layout, rule, _lr(options), options.clip_grad_norm, options.local_steps)

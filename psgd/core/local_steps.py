@@ -65,8 +65,8 @@ class SteppingWorker:
 class LocalRule(Rule):
     """The steps within a job. The base class is plain SGD, which has neither state nor settings."""
 
-    def begin_job(self, settings: np.ndarray) -> None:
-        """Forget the last job, so that a result does not depend on who computes it."""
+    def begin_job(self, settings: np.ndarray, steps: range) -> None:
+        """Forget the last job, so that a result does not depend on who computes it. `steps` are the run's."""
 
 
 class LocalSteps(SteppingWorker):
@@ -81,7 +81,7 @@ class LocalSteps(SteppingWorker):
         steps = self._steps
         self._start_from_read()
         self._factor = float(self.read.settings[0])
-        self._rule.begin_job(self.read.settings[1:])
+        self._rule.begin_job(self.read.settings[1:], range(number * steps, (number + 1) * steps))
         samples, loss = self._take_steps(((number * steps + k, turn * steps + k) for k in range(steps)), worker)
         np.subtract(self.read.values, self._x.values, out=self.result.values)
         return samples, self._finish(loss)

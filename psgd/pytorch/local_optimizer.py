@@ -1,11 +1,12 @@
 """A torch optimizer under `--local-steps`: the workers step it, and the server keeps its scheduler."""
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
+from torch import optim
 
 from psgd.core.local_steps import SETTINGS_PER_TENSOR, LocalRule
 from psgd.core.rule import Rule, Update
@@ -16,7 +17,6 @@ from psgd.pytorch.optimizer_rule import TorchOptimizer
 
 # What a scheduler may change: each setting, with the number of places that it takes in a read.
 _TRAVELLING = {"lr": 1, "momentum": 1, "weight_decay": 1, "betas": 2}
-_MOMENTA_IN_A_JOB = 8  # lifetimes
 
 
 class _InJobs(TorchOptimizer):
@@ -74,11 +74,7 @@ class SchedulerKeeper(_InJobs):
 class JobOptimizer(_InJobs, LocalRule):
     """On a worker. Torch's own optimizers start each job without state, and others as they were given."""
 
-    _largest_beta = 1.0
-
-    def shorten_momentum(self, steps: int) -> None:
-        """Adam's starts anew in each job, and a long one would make the job's first gradients count the most."""
-        self._largest_beta = max(0.0, 1 - _MOMENTA_IN_A_JOB / steps)
+    makes_up_for_restarts = False
 
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
         self._make_scheduler = self._interval = None
@@ -88,7 +84,7 @@ class JobOptimizer(_InJobs, LocalRule):
         self._as_given = None if is_torchs else copy.deepcopy(optimizers.saved_state(self.optimizer))
         return state
 
-    def begin_job(self, settings: np.ndarray) -> None:
+    def begin_job(self, settings: np.ndarray, steps: range) -> None:
         if self._as_given:
             optimizers.load_state(self.optimizer, copy.deepcopy(self._as_given))
         else:
@@ -96,13 +92,31 @@ class JobOptimizer(_InJobs, LocalRule):
                 _forget_steps(member)
         for group, key, numbers in self._places(settings):
             group[key] = tuple(numbers.tolist()) if len(numbers) > 1 else numbers.item()
-        for member, group in optimizers.groups_of(self.optimizer):
-            if type(member) in (torch.optim.Adam, torch.optim.AdamW):
-                group["betas"] = min(group["betas"][0], self._largest_beta), group["betas"][1]
+        self._steps, self._taken = steps, 0
+        self._groups = [(member, group, dict(group)) for member, group in optimizers.groups_of(self.optimizer)]
+
+    def step(self, x: np.ndarray, gradient: np.ndarray, update: Update) -> None:
+        self._taken += 1
+        for member, group, given in self._groups if self.makes_up_for_restarts else ():
+            group.update(_after_restart(type(member), given, self._steps, self._taken))
+        super().step(x, gradient, update)
 
 
-def _forget_steps(optimizer: torch.optim.Optimizer) -> None:
-    if not isinstance(optimizer, torch.optim.Adagrad):  # which makes its state only when it is built
+def _after_restart(kind: type, group: dict[str, Any], steps: range, step: int) -> dict[str, Any]:
+    """Settings under which the job's `step`, counted from 1, is more like a plain loop's, whose state is older."""
+    if kind in (optim.Adam, optim.AdamW):  # a long momentum would make the job's first gradients count the most
+        return {"betas": (max(0.0, min(group["betas"][0], 1 - 8 / len(steps))), group["betas"][1])}
+    if kind is optim.SGD and 0 < (beta := group["momentum"]) < 1:  # a shorter one of the same final speed gets there
+        faster = max(1.0, min(2.5, min(4 / len(steps), 0.5) / (1 - beta)))
+        return {"momentum": 1 - faster * (1 - beta), "lr": faster * group["lr"]}
+    # These two would divide by too small a sum of squares.
+    if kind is optim.RMSprop and (alpha := group["alpha"]) < 1:
+        return {"lr": group["lr"] * math.sqrt((1 - alpha**step) / (1 - alpha ** (steps.start + step)))}
+    return {"lr": group["lr"] * math.sqrt(step / (steps.start + step))} if kind is optim.Adagrad else {}
+
+
+def _forget_steps(optimizer: optim.Optimizer) -> None:
+    if not isinstance(optimizer, optim.Adagrad):  # which makes its state only when it is built
         return optimizer.state.clear()
     for group in optimizer.param_groups:
         for state in filter(None, map(optimizer.state.get, group["params"])):

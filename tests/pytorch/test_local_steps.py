@@ -5,7 +5,7 @@ from torch import nn, optim
 
 import psgd
 from tests.pytorch.models import blobs, small_cnn
-from tests.support import Counting, Line, applied, audit, simulate
+from tests.support import Counting, Line, Ones, applied, audit, simulate
 
 
 class Counted(optim.SGD):
@@ -62,6 +62,20 @@ def test_one_worker_equals_a_loop_that_restarts_its_optimizer_and_steps_its_sche
     torch.testing.assert_close(problem.model.state_dict(), model.state_dict(), rtol=1e-5, atol=1e-6)
     assert run.ledger.samples.tolist() == [15] * 6 and run.summary["epochs"] == 4.5
     assert psgd.replay(run, regression(), optimizer=Counted if name == "own" else None).identical
+
+
+@pytest.mark.parametrize(("optimizer", "options"), [("rmsprop", {}), ("adagrad", {}), ("sgd", {"momentum": 0.9})])
+def test_auto_makes_up_for_the_restarts_so_that_a_late_job_moves_about_as_far_as_a_plain_loop(optimizer, options):
+    def moved(before, after, **more):
+        first, last = (
+            simulate(Ones(3), optimizer=optimizer, lr=0.01, updates=updates, **options, **more).weights["x"][0]
+            for updates in (before, after)
+        )
+        return last - first
+
+    serial = moved(160, 176, workers=1)
+    assert moved(10, 11, workers=2, max_delay=0, local_steps=16) == pytest.approx(serial, rel=0.2)
+    assert moved(10, 11, workers=1, local_steps=16) != pytest.approx(serial, rel=0.4)
 
 
 def test_jobs_run_on_across_epochs_and_take_the_time_of_their_gradients():
