@@ -16,6 +16,7 @@ from psgd.core.dispatch import Dispatch, LinkPace
 from psgd.core.layout import Vector
 from psgd.core.limits import Interval
 from psgd.core.local_steps import DisplacementServer, LocalRule, LocalSteps
+from psgd.core.moving_average import MovingAverage
 from psgd.core.objective import ModelState
 from psgd.core.overlap import Overlap
 from psgd.core.rule import Rule, overrides
@@ -73,6 +74,7 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
         jobs_per_epoch=spec.budget.jobs_per_epoch,
         max_norm=None if options.steps_locally else options.clip_grad_norm,
         codec=spec.read_codec,
+        average=None if options.ema is None else MovingAverage(options.ema),
         shard_memory=ShardMemory(list(map(len, spec.sampler.shards)), len(x.marks))
         if options.row.is_automatic and spec.own_rows
         else None,

@@ -114,7 +114,7 @@ def _with_model(
     from psgd.pytorch.optimizers import plain_lr, users_own
 
     trained = trained_parameters(objective.state)
-    optimizer = optimizer or users_own(options.optimizer, trained)
+    optimizer = optimizer or users_own(options.optimizer, trained, options.lr_scheduler)
     if not options.lr_scheduler and (lr := plain_lr(optimizer, trained)) is not None:
         options = dataclasses.replace(options, optimizer="sgd", lr=lr)  # so that no rank or replay needs the object
     return objective, optimizer, options, notices

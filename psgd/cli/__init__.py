@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="psgd", description="Asynchronous SGD on MPI, under a guaranteed delay bound.")
     parser.add_argument("--version", action="version", version=f"psgd {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_train, _add_replay, _add_sweep, _add_report, _add_theory):
+    for add in (_add_train, _add_status, _add_replay, _add_sweep, _add_report, _add_theory):
         add(subparsers)
     return parser
 
@@ -76,6 +76,13 @@ def _add_train(subparsers: Any) -> None:
     parser.add_argument("problem", metavar="PROBLEM", help=_PROBLEM_HELP)
     _add_options(parser, FIELDS)
     parser.set_defaults(command=commands.train)
+
+
+def _add_status(subparsers: Any) -> None:
+    parser = subparsers.add_parser("status", help="a run's progress, and each worker's rate and silence, as it goes")
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON instead of text")
+    parser.set_defaults(command=commands.status)
 
 
 def _add_replay(subparsers: Any) -> None:

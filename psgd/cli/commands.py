@@ -38,6 +38,12 @@ def sweep(file: str, assignments: tuple[str, ...] = (), report: bool = False, **
         raise RunFailed(f"{len(failed)} of {len(ended)} cells failed; {first.folder}: {first.summary.get('reason')}")
 
 
+def status(run: str, as_json: bool = False) -> None:
+    from psgd.runs.status import status, status_text
+
+    print(json.dumps(status(run), indent=2, allow_nan=False) if as_json else status_text(status(run)))
+
+
 def report(**arguments: Any) -> None:
     print(f"report in {psgd.report(**arguments)}")
 

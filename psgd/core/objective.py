@@ -92,12 +92,18 @@ class ModelState(ABC):
         return nullcontext()
 
 
+class JobProgress(NamedTuple):
+    job: int
+    epoch: int  # the whole ones before the job's batch
+
+
 class Engine(ABC):
     """Computes at flat vectors, while it is bound to them."""
 
     evaluation_batch: int
     device = "cpu"
     uses_global_generators = True
+    before_job: Callable[[JobProgress], None] | None = None
 
     @abstractmethod
     def bound(self, read: Vector, result: Vector) -> AbstractContextManager[None]:
@@ -137,11 +143,11 @@ class Objective(NamedTuple):
 
 
 @contextmanager
-def attributes_kept(owners: Iterable[object]) -> Iterator[None]:
-    """Meanwhile their own random generators are fresh ones, so that a pass repeats itself and draws none of theirs."""
+def attributes_kept(owners: Iterable[object], fresh_generators: bool = True) -> Iterator[None]:
+    """With `fresh_generators` in place of their own, a pass repeats itself and draws none of their numbers."""
     before = [(vars(owner), dict(vars(owner))) for owner in owners if isinstance(getattr(owner, "__dict__", 0), dict)]
     try:
-        for attributes, saved in before:
+        for attributes, saved in before if fresh_generators else ():
             attributes.update({name: fresh for name, part in saved.items() if (fresh := _fresh_generator(part))})
         yield
     finally:

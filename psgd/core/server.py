@@ -22,6 +22,7 @@ from psgd.core.codecs import EXACT, Codec
 from psgd.core.job import Job
 from psgd.core.layout import Fetch, Vector
 from psgd.core.metrics import checked_metrics
+from psgd.core.moving_average import MovingAverage
 from psgd.core.plain_state import check_fit, grown, restored_attributes, saved_attributes
 from psgd.core.rule import Arrival, Rule, Update, first_state, overrides, undeclared_state
 from psgd.core.shard_memory import ShardMemory
@@ -48,6 +49,7 @@ class Server:
         max_norm: float | None = None,
         codec: Codec = EXACT,
         shard_memory: ShardMemory | None = None,
+        average: MovingAverage | None = None,
     ) -> None:
         self.x, self.rule, self.stepper = x, rule, stepper
         self.version = 0
@@ -55,7 +57,8 @@ class Server:
         self.jobs_per_epoch = jobs_per_epoch
         self._lr, self._schedule, self._workers, self._max_norm = lr, schedule, workers, max_norm
         self._rules = [rule] if stepper is rule else [rule, stepper]
-        self._rules += [shard_memory] if shard_memory else []
+        self._rules += filter(None, (shard_memory, average))
+        self._average = average
         for each in self._rules:
             each.state = first_state(each, x.values, workers)
         self._shard_memory, self._aggregate = shard_memory, aggregate
@@ -120,6 +123,8 @@ class Server:
             for job, scale in self._scaled:
                 job.share = scale * update.share
             self._scaled, update.share = [], 1.0
+        if self._average:
+            self._average.add(self.x.values, self.version)
         if mean.has_state:
             self.x.absorb_state(mean)
         self.version += 1
@@ -140,11 +145,11 @@ class Server:
 
     def evaluated_iterate(self) -> Vector:
         """The weights that are evaluated and saved, which for most rules are the iterate itself."""
-        if (values := self.stepper.evaluated_weights()) is None:
-            return self.x
-        shown = Vector(self.x.layout)
-        shown.values[:], shown.state[:] = values, self.x.state
-        return shown
+        return self.x if (values := self.stepper.evaluated_weights()) is None else self._iterate_with(values)
+
+    def averaged_iterate(self) -> Vector | None:
+        """Under `ema`. Its buffers are the iterate's."""
+        return self._iterate_with(self._average.state["average"]) if self._average else None
 
     def fetcher(self, version: int) -> Fetch | None:
         """What answers for the tables' rows as of that version, if the model has any."""
@@ -192,6 +197,11 @@ class Server:
         for rule, saved in zip(self._rules, (own, *others), strict=True):
             rule.load_state(saved)
         vars(self.rule).update(restored_attributes(self.rule, undeclared_state(self.rule), attributes))
+
+    def _iterate_with(self, values: np.ndarray) -> Vector:
+        shown = Vector(self.x.layout)
+        shown.values[:], shown.state[:] = values, self.x.state
+        return shown
 
     def _gradient_parts(self, mean: Vector) -> list[np.ndarray]:
         return [mean.values]

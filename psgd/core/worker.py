@@ -11,7 +11,7 @@ import numpy as np
 from psgd.core.codecs import Codec
 from psgd.core.layout import TableRows, Vector
 from psgd.core.metrics import checked_metrics
-from psgd.core.objective import Engine, Objective, attributes_kept
+from psgd.core.objective import Engine, JobProgress, Objective, attributes_kept
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
 from psgd.core.sampling import Sampler
 from psgd.core.tables import merged, stand_in_rows
@@ -58,11 +58,14 @@ class Worker:
 
     def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
         """Fill the result, and return its samples and its loss, which is NaN unless the result is finite."""
-        rows = self.sampler.rows(worker if self._own_rows else 0, turn)
+        rows = self.sampler.rows(shard := worker if self._own_rows else 0, turn)
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
-        loss = self.engine.gradient(rows, self._start_stream(number))
+        rng = self._start_stream(number)
+        if self.engine.before_job:
+            self.engine.before_job(JobProgress(number, turn // self.sampler.batches[shard]))
+        loss = self.engine.gradient(rows, rng)
         if result.has_state:
             result.state_since(self.read)
         return len(rows), result.loss_if_finite(loss)

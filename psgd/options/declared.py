@@ -40,6 +40,16 @@ def _optimizer(value: Any) -> Any:
     return value
 
 
+def is_built_scheduler(value: Any) -> bool:
+    return hasattr(value, "optimizer") and not isinstance(value, type)
+
+
+def _scheduler(value: Any) -> Any:
+    if not (callable(value) or is_built_scheduler(value)):
+        raise read.Expected("a scheduler, or a function of the optimizer that returns one")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Build these with `resolution.resolve`, which checks them and fills in what depends on other options."""
@@ -117,6 +127,13 @@ class Options:
         "output", None, read.word_or(read.whole(1), all="all"), "n|all",
         f"training rows for loss and grad_norm (default: {EVAL_SAMPLES}; under never, a twentieth of a short run's)",
     )  # fmt: skip
+    ema: float | None = _option(
+        "output", None, read.fraction, "DECAY", "also save a moving average of the weights, as ema.safetensors"
+    )
+    keep_best: str | None = _option(
+        "output", None, read.goal, "METRIC",
+        "also save the best evaluated weights, as best.safetensors; your own metric needs min: or max: before it",
+    )  # fmt: skip
     out: str | None = _option("output", None, read.path, "DIR", "the run folder (default: new, under runs/)")
     checkpoint_every: str = _option(
         "output", "auto", read.word_or(read.span, auto="auto"), "SPAN",
@@ -151,13 +168,7 @@ class Options:
     device: str = _choice("runtime", ("cpu", "cuda"), "cuda gives each host's GPUs to its workers in turn")
     memory_format: str = _choice("runtime", ("auto", "contiguous", "channels_last"), "layout of convolutions' weights")
 
-    lr_scheduler: Callable[[Any], Any] | None = _option(
-        "python",
-        None,
-        read.instance(Callable, "a function of the optimizer that returns a scheduler"),
-        "",
-        "",
-    )
+    lr_scheduler: Any = _option("python", None, _scheduler, "", "")
     lr_scheduler_interval: str | None = _option("python", None, read.one_of("update", "epoch"), "", "")
     callback: Callable[[dict[str, Any]], Any] | None = _option("python", None, read.function, "", "")
     # A run keeps the version that it began with, which decides how its buffers are merged and its losses weighed.

@@ -154,6 +154,26 @@ def span(value: Any) -> str:
     return str(value)
 
 
+class Goal(NamedTuple):
+    metric: str
+    sign: int  # 1 if less is better, and else -1
+
+
+_OWN_METRICS = {"loss": "min", "test_loss": "min", "grad_norm": "min", "test_accuracy": "max"}
+
+
+def parse_goal(spec: str) -> Goal:
+    way, _, metric = (f"{_OWN_METRICS[spec]}:{spec}" if spec in _OWN_METRICS else spec).partition(":")
+    if way not in ("min", "max") or not metric:
+        raise Expected(f"{', '.join(_OWN_METRICS)}, or min:NAME or max:NAME for another metric")
+    return Goal(metric, 1 if way == "min" else -1)
+
+
+def goal(value: Any) -> str:
+    parse_goal(text(value))
+    return value
+
+
 class Link(NamedTuple):
     rate: float  # bytes a second, each way
     latency: float  # seconds, one way

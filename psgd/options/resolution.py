@@ -7,7 +7,7 @@ from typing import Any
 
 from psgd.errors import InputError
 from psgd.options import parsing as read
-from psgd.options.declared import FIELDS, LENGTHS, Options, check
+from psgd.options.declared import FIELDS, LENGTHS, Options, check, is_built_scheduler
 
 _LIKE_SGD = ("sgd", "nesterov")  # the others need far smaller steps
 
@@ -56,6 +56,7 @@ def obstacle_to_tables(options: Options) -> str:
         f"--algorithm {options.algorithm}": options.row.read != "copy" or options.row.rule != "optimizer",
         "--local-steps": options.local_steps > 1,
         "--delay": options.delay,
+        "--ema": options.ema is not None,
         "that --rule": options.rule not in (None, "overlap", "staleness-aware", "delay-adaptive"),
         "a --partition under auto": options.row.is_automatic and options.partition != "shared",
         "a theorem's step": options.from_theorem,
@@ -140,6 +141,12 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
     )
     refuse(options.lr_scheduler and given.get("lr_schedule", "constant") != "constant",
            "give lr_scheduler= or --lr-schedule, not both")  # fmt: skip
+    if is_built_scheduler(options.lr_scheduler):
+        members = options.optimizer if isinstance(options.optimizer, list | tuple) else [options.optimizer]
+        refuse(
+            all(member is not options.lr_scheduler.optimizer for member in members),
+            "a scheduler that is already built needs its optimizer as optimizer=",
+        )
     refuse(options.sampling == "iid" and options.batch_size > 10**8, "--sampling iid draws at most 10⁸ rows a batch")
     if options.from_theorem:
         is_own = given.get("lr") in (None, options.theorem_step.get("lr"))

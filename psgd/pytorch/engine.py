@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from psgd.core.layout import Vector
-from psgd.core.objective import Engine
+from psgd.core.objective import Engine, JobProgress
 from psgd.core.sampling import evaluation_rows
 from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.pytorch import faster_kernels
+from psgd.pytorch.before_job import BeforeJob
 from psgd.pytorch.binding import CPU, Binding, lent
 from psgd.pytorch.counting import Count
 from psgd.pytorch.data import TorchData
@@ -64,6 +65,7 @@ class TorchEngine(Engine):
     def bound(self, read: Vector, result: Vector) -> Iterator[None]:
         model, problem = self._model, self._problem
         criterion = problem.loss_fn if isinstance(problem.loss_fn, nn.Module) else nn.Module()
+        self.before_job = before_job = BeforeJob(problem, self._data.owners()) if problem.before_job else None
         with (
             for_training(model),
             lent(model),
@@ -71,12 +73,16 @@ class TorchEngine(Engine):
             torch.random.fork_rng(devices=[]),
             torch.enable_grad(),
             applied(self._settings),
+            before_job.undone() if before_job else nullcontext(),
         ):
             criterion.to(self._loss.device)
             self._training_modes, self._result = modes_of(model), result
             self._binding = Binding(self._state.flat, read, result, self._loss.device)
             try:
-                self._stack = self._layer_stack() if self._takes_shortcuts and not self._state.flat.tables else None
+                if before_job:  # for the first evaluation
+                    before_job(JobProgress(0, 0))
+                may_record = self._takes_shortcuts and not (self._state.flat.tables or before_job)
+                self._stack = self._layer_stack() if may_record else None
                 self._has_faster_kernels = self._takes_shortcuts and self._gains_by_faster_kernels()
                 runs_users_code = not self._data.train.is_plain or bool(problem.metrics or problem.evaluate)
                 self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out

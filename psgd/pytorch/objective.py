@@ -45,7 +45,9 @@ def torch_objective(
         return Objective(data, state, functools.partial(TorchEngine, problem, options, data, state, settings), settings)
 
     chosen, given = options.memory_format, options.optimizer
-    optimizer = None if isinstance(given, str) else users_own(given, list(problem.model.parameters()))
+    optimizer = (
+        None if isinstance(given, str) else users_own(given, list(problem.model.parameters()), options.lr_scheduler)
+    )
     tables = (options.tables or "").split()
     reasons: dict[str, str] = {}
     if options.tables is None:

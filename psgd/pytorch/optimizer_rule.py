@@ -16,8 +16,9 @@ from psgd.core.plain_state import restored_attributes, saved_attributes
 from psgd.core.rule import Rule, Update
 from psgd.core.tables import RowMethod
 from psgd.errors import InputError
-from psgd.options.declared import Options, is_object
+from psgd.options.declared import Options, is_built_scheduler, is_object
 from psgd.pytorch import optimizers
+from psgd.pytorch.combined import members_of
 from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.state import TorchState
@@ -73,9 +74,10 @@ class TorchOptimizer(Rule):
         places = {id(p): place for place, group in enumerate(self.optimizer.param_groups) for p in group["params"]}
         self._table_groups = [places.get(id(weight)) for weight in self._table_weights]
         if self._make_scheduler:
-            self.optimizer._opt_called = True  # type: ignore[attr-defined]  # it may have nothing to step itself
+            for each in (self.optimizer, *members_of(self.optimizer)):
+                each._opt_called = True  # type: ignore[attr-defined]  # it may have nothing to step itself
             self._scheduler = self._make_scheduler(self.optimizer)
-            if getattr(self._scheduler, "optimizer", None) is not self.optimizer:
+            if getattr(self._scheduler, "optimizer", None) not in (self.optimizer, *members_of(self.optimizer)):
                 raise InputError("lr_scheduler= must return a scheduler of the optimizer that it is given")
             if not (self._interval or isinstance(self._scheduler, ReduceLROnPlateau)):
                 raise InputError('lr_scheduler= needs lr_scheduler_interval="update" or "epoch", to say when it steps')
@@ -189,7 +191,7 @@ class TorchOptimizer(Rule):
 
     def load_state(self, state: Any) -> None:
         if self._scheduler:
-            _load_scheduler(self._scheduler, state["scheduler"])
+            load_scheduler(self._scheduler, state["scheduler"])
         with self._on_the_iterate():
             optimizers.load_state(self.optimizer, state)
         self._enter_training()
@@ -290,14 +292,14 @@ def _saved_scheduler(scheduler: Any) -> dict[str, Any]:
     return saved_attributes(own) | {"inner": {name: _saved_scheduler(part) for name, part in inner.items()}}
 
 
-def _load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+def load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
     saved = saved if "held" in saved else {"held": saved, "inner": {}}  # format version 1 has the `state_dict` alone
     state, (_, inner) = scheduler.state_dict(), _own_state(scheduler)
     scheduler.load_state_dict(
         state | restored_attributes(scheduler, state, saved | {"held": to_tensors(saved["held"])})
     )
     for name, part in saved["inner"].items():
-        _load_scheduler(inner[name], part)
+        load_scheduler(inner[name], part)
 
 
 def trained_parameters(state: ModelState) -> list[nn.Parameter]:
@@ -313,6 +315,8 @@ def stepper_for(kind: type[Kind], options: Options, state: ModelState, optimizer
     slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
     if optimizer is None:
         return kind(slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler)
+    if is_built_scheduler(options.lr_scheduler):
+        scheduler = optimizers.moved_scheduler(options.lr_scheduler, optimizer), options.lr_scheduler_interval
     tables = list(state.flat.tables.values()) if isinstance(state, TorchState) else []
     trainable = trained_parameters(state) if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
     hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None

@@ -43,7 +43,7 @@ def by_name(options: Options) -> Build:
     return lambda parameters: getattr(torch.optim, classes.get(name, "SGD"))(parameters, **settings)
 
 
-def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
+def users_own(given: Any, parameters: Sequence[nn.Parameter], scheduler: Any = None) -> Optimizer:
     """`given`, or what it makes of the model's parameters, if a server can run that."""
     try:
         optimizer = given if is_built_optimizer(given) else given(list(parameters))
@@ -52,7 +52,7 @@ def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
     if not is_built_optimizer(optimizer):
         raise InputError(f"optimizer= returned {type(optimizer).__name__}, not a torch optimizer")
     if isinstance(optimizer, list | tuple):
-        return _combined([users_own(member, parameters) for member in optimizer])
+        return _combined([users_own(member, parameters, scheduler) for member in optimizer])
     if not isinstance(optimizer, Optimizer) or not vars(optimizer).keys() >= set(_HOOKS):
         raise InputError(
             f"{type(optimizer).__name__} wraps an optimizer without calling torch.optim.Optimizer.__init__, so psgd "
@@ -77,12 +77,12 @@ def users_own(given: Any, parameters: Sequence[nn.Parameter]) -> Optimizer:
     has_scheduler, has_stepped = "step" in vars(optimizer), optimizer.state or hasattr(optimizer, "_opt_called")
     if (
         has_scheduler
+        and (scheduler is None or callable(scheduler))
         and not has_stepped
         and any(g["lr"] != g.get("initial_lr", g["lr"]) for g in optimizer.param_groups)
     ):
         raise InputError(
-            "a scheduler that psgd cannot step has lowered this optimizer's step size; build none yourself, "
-            "and pass lr_scheduler=lambda optimizer: ... instead"
+            "a scheduler that psgd cannot step has lowered this optimizer's step size; pass that one as lr_scheduler="
         )
     return optimizer
 
@@ -154,6 +154,17 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Seque
         except (TypeError, RuntimeError) as error:
             raise InputError(f"{type(optimizer).__name__} cannot be copied to the server: {error}") from None
         return clone
+
+    return build
+
+
+def moved_scheduler(scheduler: Any, optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """From the server's copy of the optimizer to a copy of the scheduler that drives it."""
+
+    def build(clone: Optimizer) -> Any:
+        for member in members_of(clone):
+            torch.optim.lr_scheduler.ConstantLR(member, 1.0)  # it marks `step`, as the scheduler's copy expects
+        return copy.deepcopy(scheduler, dict(zip(map(id, members_of(optimizer)), members_of(clone), strict=True)))
 
     return build
 

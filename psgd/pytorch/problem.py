@@ -20,6 +20,8 @@ class TorchProblem:
     `count(batch)` is the number of terms that the loss is a mean of, such as tokens. psgd knows it for torch's losses.
     `buffers` says by name how the server merges a buffer: "last", "sum", or a moving average's decay.
 
+    `before_job(model, data, progress)` runs on the worker before each gradient; `progress` has `job` and `epoch`.
+
     `metrics` maps names to functions that take the loss's arguments and return a batch's mean.
     `evaluate(model)` returns a dict of further metrics, for those that are no mean over batches.
     `defaults` holds options, such as `batch_size` and `lr`, for runs that do not give them.
@@ -35,6 +37,7 @@ class TorchProblem:
         compute_loss: Callable[[Any, Any], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         count: Callable[[Any], Any] | None = None,
+        before_job: Callable[[Any, Any, Any], object] | None = None,
         buffers: Mapping[str, str | float] | None = None,
         metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
         evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
@@ -60,14 +63,14 @@ class TorchProblem:
             if table is not None and not isinstance(table, Mapping):
                 raise InputError(f"{name} must be a dict by name, not {type(table).__name__}")
         checked_metrics("metrics", dict.fromkeys(metrics or (), 0))
-        functions = {"collate_fn": collate_fn, "count": count, "evaluate": evaluate}
+        functions = {"collate_fn": collate_fn, "count": count, "before_job": before_job, "evaluate": evaluate}
         for name, function in (functions | {f"the metric {n!r}": f for n, f in (metrics or {}).items()}).items():
             if function is not None and not callable(function):
                 raise InputError(f"{name} must be a function, not {type(function).__name__}")
         needs_parts = loss_fn is not None and collate_fn is None
         train_data = checked_data("train_data", train_data, needs_parts)
         test_data = None if test_data is None else checked_data("test_data", test_data, needs_parts)
-        self.count, self.buffers = count, dict(buffers or {})
+        self.before_job, self.count, self.buffers = before_job, count, dict(buffers or {})
         self.model, self.loss_fn, self.compute_loss = model, loss_fn, compute_loss
         self.train_data, self.test_data, self.collate_fn = train_data, test_data, collate_fn
         self.metrics, self.evaluate, self.defaults = dict(metrics or {}), evaluate, dict(defaults or {})

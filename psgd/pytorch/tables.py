@@ -106,7 +106,7 @@ def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Option
 def _scheduled(optimizer: optim.Optimizer, options: Options) -> list[Group]:
     """Copies of its groups, as any scheduler sets them at first. A cyclic one turns momentum on."""
     stand_in = optim.Optimizer([{**group, "params": []} for group in optimizer.param_groups], dict(optimizer.defaults))
-    if options.lr_scheduler:
+    if callable(options.lr_scheduler):
         with suppress(Exception):  # the server will meet it again, and report it
             options.lr_scheduler(stand_in)
     return stand_in.param_groups

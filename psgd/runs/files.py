@@ -41,15 +41,15 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
             partial.unlink(missing_ok=True)  # in a stranger's folder it could be a link to one of the user's files
             yield partial
             if durable:
-                _sync(partial)
+                sync(partial)
             partial.replace(path)
             if durable:
-                _sync(path.parent)
+                sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -108,6 +108,11 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
         return {name: file.get_tensor(name) for name in names}
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with reading(path), safetensors.safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+
+
 def write_tree(path: Path, tree: Any, durable: bool = False) -> None:
     """Plain state as a safetensors file, with all but its arrays in one entry, since several have no fixed order."""
     arrays: dict[str, np.ndarray] = {}
@@ -117,8 +122,8 @@ def write_tree(path: Path, tree: Any, durable: bool = False) -> None:
 
 def read_tree(path: Path) -> Any:
     arrays = read_weights(path)
-    with reading(path), safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
+    with reading(path):
+        metadata = read_metadata(path)
         if "outline" in metadata:  # format version 1 had no digest
             return _filled(json.loads(metadata["outline"]), arrays)
         expected, _, outline = metadata.get("digest and outline", "").partition(" ")

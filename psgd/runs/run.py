@@ -14,6 +14,7 @@ from psgd.core.fingerprint import differences
 from psgd.core.job import APPLIED
 from psgd.errors import InputError
 from psgd.runs.files import read_json, read_tree, read_weights, reading
+from psgd.runs.first_weights import read_first_weights
 from psgd.runs.folder import RunFolder, without_wrappers
 from psgd.runs.ledger import read_ledger
 
@@ -67,7 +68,17 @@ class Run:
 
     @functools.cached_property
     def initial_weights(self) -> dict[str, np.ndarray]:
-        return read_weights(self.folder.initial)
+        return read_first_weights(self.folder)
+
+    @functools.cached_property
+    def ema_weights(self) -> dict[str, np.ndarray]:
+        """Of a run with `ema`."""
+        return read_weights(self.folder.ema)
+
+    @functools.cached_property
+    def best_weights(self) -> dict[str, np.ndarray]:
+        """Of a run with `keep_best`."""
+        return read_weights(self.folder.best)
 
     def weights_like(self, own: Mapping[str, np.ndarray], initial: bool = False) -> dict[str, np.ndarray]:
         """The first or the last weights, which must have the names and shapes of `own`."""

@@ -27,6 +27,7 @@ def summary_text(run: Run) -> str:
         _worth(summary, options["workers"]),
         use and f"workers' time: {use.sentence()}",
         ", ".join(metrics),
+        _best(summary, options["keep_best"]),
         f"saved in {run.path}",
     ]
     return "\n  ".join(filter(None, lines))
@@ -38,6 +39,12 @@ def _worth(summary: dict[str, Any], workers: int) -> str:
     worth, share = summary["effective_workers"], summary["mean_share"]
     advice = "; the gradients mostly repeat each other, so more workers would help little" if share < 0.5 else ""
     return f"progress: {worth:.1f} workers' worth of {workers} (mean share {share:.2f}){advice}"
+
+
+def _best(summary: dict[str, Any], goal: str | None) -> str:
+    if not goal or "best_version" not in summary:
+        return ""
+    return f"best by {goal}: {_short(summary['best_value'])}, at update {summary['best_version']:,}"
 
 
 def _counted(count: float, noun: str) -> str:

@@ -8,6 +8,7 @@ from psgd.core.objective import Weights
 from psgd.errors import InputError, WriteFailed
 from psgd.host import provenance
 from psgd.runs.files import read_weights
+from psgd.runs.first_weights import read_first_weights
 from psgd.runs.folder import RunFolder, without_wrappers
 
 REFUSED = "refused"  # bad input; a run folder, if there is one, calls it failed
@@ -47,5 +48,5 @@ def weights_to_keep(outcome: Outcome, before_resume: Weights | None) -> Weights 
         return before_resume
     folder = RunFolder(outcome.path)
     if outcome.summary is None or outcome.summary["status"] in (DIVERGED, FAILED):
-        return before_resume or without_wrappers(read_weights(folder.initial))
+        return before_resume or without_wrappers(read_first_weights(folder))
     return without_wrappers(read_weights(folder.model))

@@ -35,6 +35,7 @@ class Replay:
     def __init__(self, run: Run, specs: list[Spec]) -> None:
         self._run, self._specs = run, specs
         self.first_different_job: int | None = None
+        self.averaged: Weights = {}  # under `ema`, once `weights` has run
 
     def weights(self) -> Weights:
         """The problem's own weights are as they were afterwards."""
@@ -56,6 +57,9 @@ class Replay:
                     for actions in itertools.islice(stream, length):
                         executor.execute(actions)
             assert server is not None
+            if averaged := server.averaged_iterate():
+                state.unpack(averaged)
+                self.averaged = state.copy_of_weights()
             state.unpack(server.evaluated_iterate())
             return {name: array.copy() for name, array in state.weights(server.table_weights()).items()}
         finally:

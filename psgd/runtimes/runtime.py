@@ -23,7 +23,7 @@ class Runtime(Workers, ABC):
 
     @abstractmethod
     def snapshot(self, version: int) -> Vector:
-        """The weights of the evaluation that is being reported. Kept only for a run with a callback."""
+        """The weights of the evaluation that is being reported. Kept only for a callback, or for `keep_best`."""
 
     def finish_writes(self) -> None:
         """Return once the iterate holds every update, where workers write to it themselves."""

@@ -15,7 +15,7 @@ from psgd.options.parsing import Link
 
 Event = Callable[[float], None]  # called with the time
 
-PAYLOAD = 1448 / 1514  # of a full frame
+PAYLOAD = 0.95 * 1448 / 1514  # of the rate: a full frame's, less what acknowledgements and TCP's probing take
 _UNEVENNESS = 0.15  # fitted to the rates that benchmarks/links.py measures
 _SENT_UNASKED = 1 << 16  # bytes; for more, MPI first asks the receiver, which takes a round trip
 

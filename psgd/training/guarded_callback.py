@@ -45,7 +45,8 @@ class GuardedCallback:
             for name, size in _sizes(spec).items():
                 if not np.allclose(size, sizes[name], rtol=1e-5, atol=1e-5 * sizes[name][0], equal_nan=True):
                     _refuse(f"the parameter {name}")
-            self._check_data(is_last=row["version"] == spec.budget.total_updates())
+            if not getattr(spec.problem, "before_job", None):  # which may change what the data gives
+                self._check_data(is_last=row["version"] == spec.budget.total_updates())
             if difference := computes_otherwise(spec, probe):
                 _refuse(f"what a job computes ({difference})")
         return answer

@@ -14,8 +14,9 @@ from psgd.core.server import Server
 from psgd.core.table_server import executor_for
 from psgd.core.time_sheet import Links
 from psgd.errors import WriteFailed
-from psgd.options.parsing import parse_span
-from psgd.runs import files
+from psgd.options.parsing import parse_goal, parse_span
+from psgd.runs import files, first_weights
+from psgd.runs.best import BestWeights
 from psgd.runs.folder import RunFolder, fresh_path
 from psgd.runs.ledger import BLOCKS, SHARE
 from psgd.runs.writer import RunWriter, mark_ended
@@ -72,13 +73,8 @@ class Recorder(Journal):
         if self._spec.options.shuffling_momentum:
             row["min_grad_norm"] = min(self._writer.metrics.last.get("min_grad_norm", math.inf), row["grad_norm"])
         self._writer.metrics.append(row)
-        if self._spec.shows_weights:
-            state = self._spec.objective.state
-            state.unpack(self._runtime.snapshot(int(row["version"])))
-            tables = self._server.table_weights(int(row["version"]))
-            if self._watcher.has_the_model:
-                state.load_tables(tables)
-            self._watcher.snapshot(state.weights(tables))
+        if self._spec.shows_weights or self._best:
+            self._show_weights(row)
         self._watcher.evaluated({name: row[name] for name in self._writer.metrics.columns if name in row})
         return self.coordinator.stop(STOPPED) if self._watcher.request == STOPPED else ()
 
@@ -89,7 +85,20 @@ class Recorder(Journal):
             self._flush()
             self._server.check_state()
             self._writer.checkpoint(state | {"server": self._server.save_state()})
+            if self._best:
+                self._best.settle()
         self._checkpoint_due = began + self._pause_after_checkpoint(time.monotonic() - began)
+
+    def _show_weights(self, row: dict[str, float]) -> None:
+        state, version = self._spec.objective.state, int(row["version"])
+        state.unpack(self._runtime.snapshot(version))
+        if self._best:
+            self._best.offer(row, lambda: state.weights(self._server.table_weights(version)))
+        if self._spec.shows_weights:
+            tables = self._server.table_weights(version)
+            if self._watcher.has_the_model:
+                state.load_tables(tables)
+            self._watcher.snapshot(state.weights(tables))
 
     def _tick(self, now: float) -> Iterable[Action]:
         self._flush()
@@ -117,6 +126,8 @@ class Recorder(Journal):
             self._logged.start_from(files.read_tree(writer.folder.initial_optimizer))
         if options.checkpoint_every != "never":
             server.check_state()
+        if writer.earlier_config:
+            first_weights.make_whole(writer.folder)
         if kept := writer.set_aside_later_weights(server.version):
             self._watcher.notice(f"resuming from update {server.version:,}; the later weights are kept as {kept.name}")
         columns = [SHARE] * bool(options.rule and options.format_version > 1) + [BLOCKS] * bool(spec.blocks)
@@ -125,6 +136,9 @@ class Recorder(Journal):
             if not server.version:
                 files.write_tree(writer.folder.initial_optimizer, self._logged.first_state)
             self._logged.first_state = None
+        self._best = (
+            BestWeights(writer.folder, parse_goal(options.keep_best), server.version) if options.keep_best else None
+        )
         self._watcher.opened(str(writer.folder.path))
         waits = options.max_delay is not None and options.on_stale == "wait" and not options.delay
         if waits and (busy := ((options.max_delay or 0) + 1) * options.aggregate) < options.workers:
@@ -154,13 +168,22 @@ class Recorder(Journal):
         self._watcher.progress(Progress(self._server.version, total, *ledger.recent, ledger.tally.max_delay))
 
     def _finish_files(self, checkpoint: bool) -> None:
-        state = self._spec.objective.state
+        state, folder = self._spec.objective.state, self._writer.folder
         self._flush()
         self._runtime.finish_writes()
+        if averaged := self._server.averaged_iterate():
+            state.unpack(averaged)
+            files.write_weights(folder.ema, state.weights())
         state.unpack(self._server.evaluated_iterate())
-        files.write_weights(self._writer.folder.model, state.weights(self._server.table_weights()))
+        files.write_weights(folder.model, last := state.weights(self._server.table_weights()))
         if checkpoint and self._spec.options.checkpoint_every != "never":
             self.save(self.coordinator.save_state())
+        if self._best:
+            self._best.settle()
+        if self._spec.options.format_version > 1:
+            first_weights.leave_out(
+                folder, [name for name, role in state.structure().items() if role == "frozen"], last
+            )
         self._report_progress()
 
     def _save_what_is_left(self, executor: Executor, error: BaseException, failed: Outcome) -> None:
@@ -182,6 +205,7 @@ class Recorder(Journal):
         }
         options = self._spec.options
         totals = {} if options.delay or options.row.is_serial else coordinator.sheet.totals()
+        totals |= self._best.figures if self._best else {}
         status = FAILED if outcome.status == REFUSED else outcome.status
         try:
             summary = writer.summarise(status, outcome.reason, progress, coordinator.sheet.waited, totals)

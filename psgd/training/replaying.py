@@ -66,9 +66,13 @@ def replay(
         weights = engine.weights()
     except BrokenLedger as error:
         raise ReplayMismatch(f"{run.folder.ledger} has changed: {error}") from None
-    last = run.weights_like(weights).items()
-    identical = all(weights[name].tobytes() == saved.tobytes() for name, saved in last)
-    worst, name = max((_difference(weights[name], saved), name) for name, saved in last)
+    pairs = [(name, weights[name], saved) for name, saved in run.weights_like(weights).items()]
+    pairs += [
+        (f"the average of {name}", own, run.ema_weights.get(name, own * np.nan))
+        for name, own in engine.averaged.items()
+    ]
+    identical = all(own.tobytes() == saved.tobytes() for _, own, saved in pairs)
+    worst, name = max((_difference(own, saved), name) for name, own, saved in pairs)
     ledger_changed = checksum(run.folder.ledger) != run.summary["ledger_checksum"]
     if not ledger_changed and (identical or (rtol and worst <= rtol)):
         return Replayed(weights, run.summary["updates"], identical, worst)

@@ -51,6 +51,7 @@ def prepare(
         "problem": spec.name,
         "options": spec.options.record(),
         "samples": data.samples,
+        "total_updates": spec.budget.total_updates(),
         "data": data.fingerprint(),
         "model": spec.layout.describe(),
         "structure": state.structure(),

@@ -16,7 +16,7 @@ from psgd.errors import Diverged, InputError, Interrupted, RunFailed, WriteFaile
 from psgd.host.launch_environment import launched_rank, launched_size, refuse_other_launchers
 from psgd.launching.launcher import launch
 from psgd.launching.shipping import ship
-from psgd.options.declared import check
+from psgd.options.declared import check, is_built_scheduler
 from psgd.options.resolution import refuse_conflicts
 from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.runs.folder import RunFolder
@@ -99,16 +99,19 @@ def _train_here(
 
 
 def _hand_back(spec: Spec, weights: Weights, outcome: Outcome) -> None:
-    """The user's model, and an optimizer that they built, end as a plain loop would leave them."""
+    """The user's model, and an optimizer and a scheduler that they built, end as a plain loop would leave them."""
     spec.objective.state.load(weights)
     if is_torch_problem(spec.problem) and not outcome.is_bad:
         from psgd.pytorch.state import remember
 
         remember(spec.problem.model, spec.options.seed)
     if outcome.optimizer_state:
+        from psgd.pytorch.optimizer_rule import load_scheduler
         from psgd.pytorch.optimizers import load_state
 
         load_state(spec.optimizer, outcome.optimizer_state)
+        if is_built_scheduler(spec.options.lr_scheduler):
+            load_scheduler(spec.options.lr_scheduler, outcome.optimizer_state["scheduler"])
 
 
 def _conclude(outcome: Outcome, weights: Weights | None, quiet: bool, under_launcher: bool) -> Run:

@@ -85,6 +85,18 @@ def test_tables_are_read_as_of_their_version_and_resume_and_replay(train, transp
         np.testing.assert_allclose(*zip(*seen, strict=True), rtol=1e-5)
 
 
+def test_an_average_the_best_weights_a_built_scheduler_and_before_job_on_ranks(train):
+    (problem := cnn_problem()).before_job = lambda model, data, progress: model[1].requires_grad_(progress.job % 2 == 0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.Adam(problem.model.parameters(), 0.05), 9)
+    options = {"lr_scheduler": scheduler, "lr_scheduler_interval": "update", "ema": 0.9, "keep_best": "test_loss"}
+    run = train(problem, "mixed", optimizer=optimizer, batch_size=8, updates=24, eval_every=3, **options)
+    if run.is_main:
+        assert scheduler.last_epoch == 24 and psgd.replay(run, problem).identical
+        problem.model.eval().load_state_dict({name: torch.tensor(array) for name, array in run.best_weights.items()})
+        loss = problem.loss_fn(problem.model(problem.test_data[:][0]), problem.test_data[:][1])
+        assert loss.item() == pytest.approx(run.metrics.test_loss.min(), rel=1e-4)
+
+
 def test_little_more_than_the_touched_rows_crosses_a_link(train):
     ids = torch.arange(6400) * 7
     problem = psgd.TorchProblem(

@@ -14,7 +14,7 @@ from psgd.runs.time_use import time_use
 from tests.support import Line, Ones, applied, audit, simulate
 
 MEGABYTE = 250_000  # float32 values
-TENTH = "83.646mbit"  # carries those in 0.1 s
+TENTH = "88.048mbit"  # carries those in 0.1 s
 
 
 def linked(dimension=MEGABYTE, **options):

@@ -182,7 +182,9 @@ class RemoteWorkers(Runtime):
         self._deadlines.longest_evaluation = max(self._deadlines.longest_evaluation, now - task.started)
         self._coordinator.returned(slot, now, seconds)
         if slot not in self._overdue:
-            if self._spec.shows_weights:  # copied, since an earlier evaluation may still be out
+            if (
+                self._spec.shows_weights or self._spec.options.keep_best
+            ):  # copied, since an earlier evaluation may still be out
                 self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[slot].raw.copy())
             execute(self._coordinator.evaluated(task.version, value))
 
