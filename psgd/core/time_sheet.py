@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+QUICK_TRIP = 1e-3  # seconds; to hide a shorter one would cost more than it saves
+
 
 @dataclass(slots=True)
 class Traffic:
@@ -15,10 +17,14 @@ class Traffic:
 
 
 class Links(NamedTuple):
-    """What is known before a run of the workers that are across a link."""
+    """What is known before a run of the workers that are across a link which takes a while."""
 
     distant: Sequence[int] = ()
     lone_seconds: float = 0.0  # for which one job's bytes fill the link, one way; 0 if that was not timed
+
+    @classmethod
+    def of(cls, workers: Sequence[int], lone_seconds: float, round_trip: float) -> "Links":
+        return cls(workers, lone_seconds) if lone_seconds + round_trip >= QUICK_TRIP else cls()
 
 
 class TimeSheet:

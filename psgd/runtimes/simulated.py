@@ -218,7 +218,8 @@ class WallClock(Simulator):
 def simulated_links(spec: Spec) -> Links:
     if not spec.options.link:
         return Links()
-    return Links(range(spec.options.workers), spec.result_bytes / PAYLOAD / parse_link(spec.options.link).rate)
+    rate, latency = parse_link(spec.options.link)
+    return Links.of(range(spec.options.workers), spec.result_bytes / PAYLOAD / rate, 2 * latency)
 
 
 def simulator_for(spec: Spec) -> type[Simulator]:

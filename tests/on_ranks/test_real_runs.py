@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import psgd
+from psgd.core import time_sheet
 from psgd.runtimes.mpi import channel
 from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.support import Counting, Line, Ones, applied, audit
@@ -53,7 +54,8 @@ def test_a_real_run_equals_its_replay(train, algorithm, transport):
         ("auto", {"pipeline": "on", "aggregate": 2}),
     ],
 )
-def test_pipelines_codecs_and_local_steps_resume_and_replay(train, transport, options):
+def test_pipelines_codecs_and_local_steps_resume_and_replay(train, transport, options, monkeypatch):
+    monkeypatch.setattr(time_sheet, "QUICK_TRIP", 0)  # so that auto pipelines over loopback
     options = options | {"optimizer": lambda parameters: torch.optim.Adam(parameters, 0.01), "batch_size": 8}
     first = train(cnn_problem(), transport, updates=9, eval_every=4, **options)
     run = train(cnn_problem(), transport, updates=24, out=first.path, resume=True, **options)

@@ -86,9 +86,11 @@ def test_a_pipeline_hides_the_transfers_and_auto_adds_only_the_delay_that_this_n
     assert off["jobs_pipelined"] == 0 and auto["link_seconds"] < 0.1 * off["link_seconds"]
 
 
-@pytest.mark.parametrize("options", [{"dimension": 10}, {"algorithm": "con"}, {"max_delay": 2}, {"workers": 1}])
+@pytest.mark.parametrize(
+    "options", [{"dimension": 10}, {"worker_time": 99}, {"algorithm": "con"}, {"max_delay": 2}, {"workers": 1}]
+)
 def test_auto_keeps_to_one_job_where_a_second_would_not_help_or_was_not_asked_for(options):
-    assert linked(**{"dimension": 50_000} | options).summary["jobs_pipelined"] <= 2 * (options == {"dimension": 10})
+    assert linked(**{"dimension": 50_000} | options).summary["jobs_pipelined"] <= 2 * ("worker_time" in options)
 
 
 def test_a_full_link_is_kept_busy_with_as_few_jobs_as_that_takes():

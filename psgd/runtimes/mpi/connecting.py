@@ -59,9 +59,10 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
     distant = topology.workers_among(rank for rank, attached in enumerate(world.together(attach)) if not attached)
     if near and len(local) >= len(cores):
         cleanup.enter_context(taking_turns())
-    spare = [slot for slot in spec.spare_slots(distant) if slot % topology.workers in distant]
-    is_timed = distant and spec.options.row.is_automatic
-    links = Links(distant, _lone_seconds(world, topology.rank_of(distant[0]), spec.result_bytes) if is_timed else 0.0)
+    links = Links()
+    if distant and spec.options.row.is_automatic:
+        links = Links.of(distant, *_timed_link(world, topology.rank_of(distant[0]), spec.result_bytes))
+    spare = [slot for slot in spec.spare_slots(links.distant) if slot % topology.workers in distant]
     if world.rank:
         if not near:
             near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(world.comm, spec)
@@ -74,8 +75,8 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
     return far if len(distant) == topology.workers else MixedServer(near, far), links
 
 
-def _lone_seconds(world: World, rank: int, nbytes: int) -> float:
-    """How long so many bytes take to that rank, apart from the latency. Earlier trips open TCP's window."""
+def _timed_link(world: World, rank: int, nbytes: int) -> tuple[float, float]:
+    """How long so many bytes take to that rank, apart from the latency; and a round trip. Early trips open TCP's window."""
     sample, seconds = min(nbytes, _LARGEST_SAMPLE), []
     for size in (0, 0, 0, 0, sample, sample):
         if world.rank == 0:
@@ -86,8 +87,8 @@ def _lone_seconds(world: World, rank: int, nbytes: int) -> float:
         elif world.rank == rank:
             world.receive(0)
             wait_for(world.post(0, None))
-    world.together(lambda: None)  # the others have kept quiet meanwhile
-    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample if seconds else 0.0
+    seconds = world.together(lambda: seconds)[0]  # the others have kept quiet meanwhile
+    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample, min(seconds)
 
 
 class MixedServer:
