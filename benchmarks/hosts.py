@@ -1,6 +1,7 @@
 """A cluster on one machine: a network namespace for each host, on one switch, with TCP links of a set speed.
 
-It needs root, iproute2 and, for latency, vde's wirefilter and vde_plug.
+It needs root, iproute2 and, for latency, vde's wirefilter and vde_plug. Such a cable now and then stops for good,
+and the run then ends at its timeout.
 """
 
 import dataclasses
@@ -42,7 +43,7 @@ class Cluster:
             flags = f"--allow-run-as-root --bind-to none --prtemca plm_ssh_agent {self.login} --host {hosts}"
         else:
             flags = f"-launcher ssh -launcher-exec {self.login} -iface eth0 -hosts {hosts}"
-        return self.command_on(0, f"{launcher} {flags} -n {len(self.addresses)} {line}")
+        return self.command_on(0, f"exec {launcher} {flags} -n {len(self.addresses)} {line}")
 
 
 @contextmanager

@@ -25,8 +25,9 @@ class Channel:
         incoming: struct.Struct,
         room_for: Callable[[tuple[Any, ...]], Cargo],
     ) -> None:
-        """`room_for` says from a header's words where its cargo goes. Its last is the length of the cargo's first part,
-        and the one before it that of any parcel.
+        """`room_for` says from a header's words where its cargo goes.
+
+        A header ends with two lengths: of the parcel, and of the values.
         """
         self._comm, self._peer, self._room_for = comm, peer, room_for
         self._outgoing, self._incoming = (struct.Struct(form.format + "qq") for form in (outgoing, incoming))

@@ -76,9 +76,9 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
 
 
 def _timed_link(world: World, rank: int, nbytes: int) -> tuple[float, float]:
-    """How long so many bytes take to that rank, apart from the latency; and a round trip. Early trips open TCP's window."""
+    """The seconds that so many bytes take to that rank, apart from the latency, and those of a round trip."""
     sample, seconds = min(nbytes, _LARGEST_SAMPLE), []
-    for size in (0, 0, 0, 0, sample, sample):
+    for size in (0, 0, 0, 0, sample, sample):  # the first sample only opens TCP's window
         if world.rank == 0:
             payload, began = np.ones(size, np.uint8), time.perf_counter()
             world.broadcast(payload, to=[rank])

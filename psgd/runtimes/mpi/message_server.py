@@ -44,7 +44,7 @@ class MessageServer:
         self._moving: set[Channel] = set()  # those that may have a vector in flight
         self._sent_at = dict.fromkeys(slots, 0.0)
         self._parcels: dict[int, np.ndarray] = {}  # the last of each slot
-        self._polled_at = self._away = 0.0
+        self._polled_at, self._away = time.perf_counter(), 0.0
         channels = self._moving
         self.patience = Patience(is_in_flight=lambda: _any_in_flight(channels))
 

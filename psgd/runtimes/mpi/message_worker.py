@@ -16,8 +16,6 @@ from psgd.runtimes.mpi.patience import Patience, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, ORDER, REPLY, RESULT, Value
 
-_NEEDS_A_THREAD = 4096  # bytes; MPI and the kernel move a shorter vector by themselves
-
 
 class MessageWorker:
     """It has one order at a time, so its vectors travel from where they lie. Make it once it has the first weights."""
@@ -109,8 +107,7 @@ class PipelinedWorker(MessageWorker):
         self._turn, self._is_computing, self._is_closed = threading.Lock(), threading.Event(), False
         self._turn.acquire()
         self._thread = threading.Thread(target=self._carry_on, daemon=True)
-        is_large = spec.layout.nbytes > _NEEDS_A_THREAD or spec.layout.tables
-        if is_large and MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+        if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
             self._thread.start()
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
