@@ -10,7 +10,7 @@ from psgd.pytorch.problem import TorchProblem
 
 class BeforeJob:
     def __init__(self, problem: TorchProblem, data_owners: Iterable[object]) -> None:
-        self._problem, self._owners = problem, [*problem.model.modules(), *data_owners]
+        self._problem, self._owners = problem, [*problem.model.modules(), problem.loss_fn, *data_owners]
         self._frozen = {name: p for name, p in problem.model.named_parameters() if not p.requires_grad}
 
     def __call__(self, progress: JobProgress) -> None:

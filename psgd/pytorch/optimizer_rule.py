@@ -1,6 +1,7 @@
 """A torch optimizer, and its scheduler, as the server's rule."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from psgd.core.fingerprint import differences
 from psgd.core.objective import ModelState
 from psgd.core.overlap import Overlap
 from psgd.core.plain_state import restored_attributes, saved_attributes
@@ -191,7 +193,12 @@ class TorchOptimizer(Rule):
 
     def load_state(self, state: Any) -> None:
         if self._scheduler:
+            given = _arguments_of(self._scheduler)
             load_scheduler(self._scheduler, state["scheduler"])
+            for name in differences(saved := _arguments_of(self._scheduler), given):
+                raise InputError(
+                    f"cannot resume: the scheduler has changed; {name} was {saved.get(name)} and is {given.get(name)}"
+                )
         with self._on_the_iterate():
             optimizers.load_state(self.optimizer, state)
         self._enter_training()
@@ -278,6 +285,13 @@ class TorchOptimizer(Rule):
         ]
         if any(changes):
             self.log.append({"version": version, "groups": changes})
+
+
+def _arguments_of(scheduler: Any) -> dict[str, Any]:
+    """The numbers that one of torch's own was built with, which a checkpoint would overwrite."""
+    kind = type(scheduler)
+    names = inspect.signature(kind).parameters if getattr(torch.optim.lr_scheduler, kind.__name__, None) is kind else ()
+    return {n: x for n in names if n != "last_epoch" and isinstance(x := getattr(scheduler, n, None), int | float)}
 
 
 def _own_state(scheduler: Any) -> tuple[dict[str, Any], dict[str, Any]]:

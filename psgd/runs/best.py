@@ -1,11 +1,13 @@
 """`keep_best`: the best weights that were evaluated.
 
-They become best.safetensors only with the next checkpoint, since a resume disowns whatever came after the last.
+They become best.safetensors only with the next checkpoint or the run's end.
+A resume disowns whatever came after its checkpoint.
 """
 
 import json
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +22,14 @@ class BestWeights:
     def __init__(self, folder: RunFolder, goal: Goal, version: int) -> None:
         """The run starts, or resumes, from `version`."""
         self._folder, self._goal, self._pending = folder, goal, folder.best_since_checkpoint
-        if self._pending.exists() and json.loads(files.read_metadata(self._pending)["best"])["best_version"] > version:
+        if _figures(self._pending).get("best_version", 0) > version:
             self._pending.unlink()
+        if _figures(folder.best).get("best_version", 0) > version:
+            folder.best.replace(folder.best.with_stem("best-before-resume"))
+            if folder.best_at_checkpoint.exists():
+                folder.best_at_checkpoint.replace(folder.best)
         self.settle()
-        is_there = folder.best.exists()
-        self.figures: dict[str, Any] = json.loads(files.read_metadata(folder.best)["best"]) if is_there else {}
+        self.figures = _figures(folder.best)
 
     def offer(self, row: Mapping[str, float], weights: Callable[[], Mapping[str, np.ndarray]]) -> None:
         metric, sign = self._goal
@@ -34,8 +39,17 @@ class BestWeights:
             self.figures = {"best_version": int(row["version"]), "best_value": row[metric]}
             files.write_weights(self._pending, weights(), metadata={"best": json.dumps(self.figures)})
 
-    def settle(self) -> None:
-        """After a checkpoint, and at the end."""
-        if self._pending.exists():
-            with files.writing(self._folder.best):
-                self._pending.replace(self._folder.best)
+    def settle(self, has_checkpoint: bool = True) -> None:
+        """After a checkpoint, or at the end of a run that has none of its end."""
+        folder = self._folder
+        with files.writing(folder.best):
+            if has_checkpoint:
+                folder.best_at_checkpoint.unlink(missing_ok=True)
+            if self._pending.exists():
+                if not has_checkpoint and folder.best.exists():
+                    folder.best.replace(folder.best_at_checkpoint)
+                self._pending.replace(folder.best)
+
+
+def _figures(path: Path) -> dict[str, Any]:
+    return json.loads(files.read_metadata(path)["best"]) if path.exists() else {}

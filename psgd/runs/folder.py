@@ -26,6 +26,7 @@ class RunFolder:
         self.ema = self.path / "ema.safetensors"
         self.best = self.path / "best.safetensors"
         self.best_since_checkpoint = self.path / "best-since-checkpoint.safetensors"
+        self.best_at_checkpoint = self.path / "best-at-checkpoint.safetensors"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.optimizer_log = self.path / "optimizer.jsonl"
         self.initial_optimizer = self.path / "initial-optimizer.safetensors"

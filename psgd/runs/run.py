@@ -72,13 +72,11 @@ class Run:
 
     @functools.cached_property
     def ema_weights(self) -> dict[str, np.ndarray]:
-        """Of a run with `ema`."""
-        return read_weights(self.folder.ema)
+        return self._weights_of_option("ema", self.folder.ema)
 
     @functools.cached_property
     def best_weights(self) -> dict[str, np.ndarray]:
-        """Of a run with `keep_best`."""
-        return read_weights(self.folder.best)
+        return self._weights_of_option("keep_best", self.folder.best)
 
     def weights_like(self, own: Mapping[str, np.ndarray], initial: bool = False) -> dict[str, np.ndarray]:
         """The first or the last weights, which must have the names and shapes of `own`."""
@@ -100,6 +98,11 @@ class Run:
         began = np.fmax(applied.started, applied.arrived.groupby(applied.worker).shift())
         each = (applied.arrived - began) / self.config["options"]["local_steps"]
         return [seconds.tolist() for _, seconds in each.groupby(applied.worker)]
+
+    def _weights_of_option(self, name: str, path: Path) -> dict[str, np.ndarray]:
+        if self.config["options"][name] is None:
+            raise InputError(f"the run in {self.path} was made without {name}=")
+        return read_weights(path)
 
     def __repr__(self) -> str:
         return f"<psgd.Run {self.status}, {self.summary.get('updates', 0)} updates, in {self.path}>"

@@ -179,7 +179,7 @@ class Recorder(Journal):
         if checkpoint and self._spec.options.checkpoint_every != "never":
             self.save(self.coordinator.save_state())
         if self._best:
-            self._best.settle()
+            self._best.settle(has_checkpoint=False)
         if self._spec.options.format_version > 1:
             first_weights.leave_out(
                 folder, [name for name, role in state.structure().items() if role == "frozen"], last

@@ -79,6 +79,39 @@ def test_the_best_weights_are_those_of_the_best_row_and_a_resume_disowns_what_ca
         assert resumed.summary["best_version"] == best.version and not resumed.folder.best_since_checkpoint.exists()
 
 
+def test_a_run_that_diverged_has_its_best_weights_and_a_resume_goes_back_to_its_checkpoints():
+    class Failing(Peaked):
+        def gradient(self, x, rows, rng, out):
+            return super().gradient(x, rows, rng, out) * (np.nan if x[4] > 1.5 else 1)
+
+    options = {
+        "keep_best": "max:nearness",
+        "eval_every": 1,
+        "checkpoint_every": 7,
+        "lr": 0.02,
+        "workers": 1,
+        "out": "run",
+    }
+    with pytest.raises(psgd.Diverged) as caught:
+        simulate(Failing(), updates=99, **options)
+    saved = caught.value.run.last_state()["server"]["version"]
+    assert caught.value.run.summary["best_version"] > saved + 1 and caught.value.run.best_weights["x"][4] > 1.4
+    resumed = simulate(Failing(), updates=saved + 1, resume=True, out="run")
+    assert resumed.summary["best_version"] == saved + 1 and (resumed.path / "best-before-resume.safetensors").exists()
+
+
+def test_a_resume_refuses_a_scheduler_whose_numbers_it_would_overwrite():
+    def train(length):
+        options = {"lr_scheduler_interval": "update", "updates": length, "out": "run", "resume": True}
+        simulate(
+            problem_of(), lr_scheduler=lambda built: optim.lr_scheduler.CosineAnnealingLR(built, length), **options
+        )
+
+    train(10)
+    with pytest.raises(psgd.InputError, match="T_max was 10 and is 20"):
+        train(20)
+
+
 def test_the_best_weights_of_a_model_with_tables_have_their_loss():
     run = simulate(shop_problem(), keep_best="test_loss", lr=1.0, epochs=9, batch_size=8)
     (problem := shop_problem()).model.load_state_dict({name: torch.tensor(a) for name, a in run.best_weights.items()})
@@ -144,3 +177,6 @@ def test_a_folder_holds_a_frozen_base_once_and_still_resumes_and_replays():
         assert sum(path.stat().st_size for path in run.path.iterdir()) < 1.1 * 4 * 600**2
         np.testing.assert_equal(run.initial_weights, first)
     assert run.weights.keys() == first.keys() and psgd.replay(run, tuned(3)).identical
+    files.write_weights(run.folder.model, {name: 2 * array for name, array in run.weights.items()})
+    with pytest.raises(psgd.InputError, match="only copy of its frozen weights"):
+        simulate(tuned(1), updates=9, out="run", resume=True)
