@@ -179,7 +179,7 @@ def test_a_leftover_warm_up_and_a_loss_with_parameters_are_refused():
     model = nn.Linear(32, 3)
     optimizer = torch.optim.Adam(model.parameters())
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
-    with pytest.raises(psgd.InputError, match="pass lr_scheduler="):
+    with pytest.raises(psgd.InputError, match="pass that one as lr_scheduler="):
         simulate(psgd.TorchProblem(model, LOSS, DATA), optimizer=optimizer)
     with pytest.raises(psgd.InputError, match="loss_fn has trainable parameters"):
         psgd.TorchProblem(model, nn.Bilinear(3, 3, 1), DATA)
