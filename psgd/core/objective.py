@@ -53,8 +53,8 @@ class ModelState(ABC):
         stand_ins = [table[:0] for table in self.tables()]
         return {name: own for name, own in self.weights(stand_ins).items() if not any(own is s for s in stand_ins)}
 
-    def copy_of_weights(self) -> Weights:
-        return {name: array.copy() for name, array in self.weights().items()}
+    def copy_of_weights(self, tables: Sequence[np.ndarray] = ()) -> Weights:
+        return {name: array.copy() for name, array in self.weights(tables).items()}
 
     @abstractmethod
     def load(self, weights: Mapping[str, np.ndarray]) -> None:

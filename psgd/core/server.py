@@ -160,7 +160,8 @@ class Server:
         return []
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.x.values.min(initial=0)) and math.isfinite(self.x.values.max(initial=0))
+        arrays = self.x.values, *self.table_weights()
+        return all(math.isfinite(array.min(initial=0)) and math.isfinite(array.max(initial=0)) for array in arrays)
 
     def metrics(self) -> dict[str, float]:
         metrics = {"lr": self.lr}

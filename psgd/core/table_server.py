@@ -30,9 +30,6 @@ class TableServer(Server):
     def table_weights(self, version: int | None = None) -> list[np.ndarray]:
         return self.tables.arrays if version in (None, self.version) else self.tables.as_of(version or 0)
 
-    def is_finite(self) -> bool:
-        return super().is_finite() and self.tables.are_finite()
-
     def take(self, job: Job, result: Vector, read: Vector) -> None:
         self._jobs.append(job)
         super().take(job, result, read)

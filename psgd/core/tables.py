@@ -5,7 +5,6 @@ as consistent as a copy would be, and costs nothing until it is used.
 """
 
 import functools
-import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,11 +90,11 @@ class Tables:
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self.arrays, self._tables = list(arrays), list(map(_Table, arrays))
         self.held: dict[Hashable, int] = {}  # by who holds it
-        for table, own in enumerate(self._tables[:1]):  # the kernels are loaded now, before the clock starts
-            nothing = merged([TableRows(table, ids := np.zeros(0, np.int64), own.rows[:0])])
-            self.step(nothing[0], RowMethod(0.0), 0, 0)
-            self.fetch(0, [(table, ids)])
-            own.make_room(0, ())
+        # The kernels are loaded now, before the clock starts.
+        (nothing,) = merged([TableRows(0, np.zeros(0, np.int64), self._tables[0].rows[:0])])
+        self.step(nothing, RowMethod(0.0), 0, 0)
+        self.fetch(0, [(0, nothing.ids)])
+        self._tables[0].make_room(0, ())
 
     def fetch(self, version: int, wanted: Wanted) -> list[np.ndarray]:
         gather, tables = kernels().gather, self._tables
@@ -115,6 +114,3 @@ class Tables:
         length, own.length = own.length, own.length + count
         history = own.latest, own.entries, own.old, length
         return kernels().step(own.rows, *history, *gradient[1:], version, read_version, *moments, method[:5])
-
-    def are_finite(self) -> bool:
-        return all(math.isfinite(array.min()) and math.isfinite(array.max()) for array in self.arrays)

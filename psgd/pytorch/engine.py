@@ -161,7 +161,7 @@ class TorchEngine(Engine):
         elif self._is_counting or self._problem.count:
             loss, self._count = self._counted_job(batch, rows)
         else:
-            self._before_job(batch)
+            self._begin_pass(batch)
             with self._kernels():
                 loss = self._backward(self._loss(batch))
         self._state.fixed.after_job()
@@ -171,7 +171,7 @@ class TorchEngine(Engine):
         return loss
 
     def _counted_job(self, batch: Any, rows: int) -> tuple[float, Count]:
-        self._before_job(batch)
+        self._begin_pass(batch)
         with self._kernels():
             tensor, count = self._loss.counted(batch, rows, self._loss.arguments(batch))
             loss = self._backward(tensor, may_be_constant=not count.weight)
@@ -182,7 +182,7 @@ class TorchEngine(Engine):
             part.values.fill(0)
         return 0.0, count
 
-    def _before_job(self, batch: Any) -> None:
+    def _begin_pass(self, batch: Any) -> None:
         self._binding.before_job()
         if self.lookups:
             self.lookups.begin(batch)

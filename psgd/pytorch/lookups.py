@@ -105,7 +105,7 @@ class Lookups:
     def look_up(self, table: int, function: Any, ids: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
         if ids.is_floating_point() or ids.is_nested or ids.dtype == torch.bool:
             raise InputError(f"the table {self._read.layout.tables[table].name} takes a plain tensor of whole numbers")
-        flat = np.array(ids.numpy(force=True), np.int64, order="C").reshape(-1)
+        flat = _flat(ids)
         found, places, rows = self._rows(table, ids, flat)
         padding = keywords["padding_idx"]
         padding = padding and padding % self._read.layout.tables[table].shape[0]
@@ -168,7 +168,7 @@ class Lookups:
             with suppress(IndexError, RuntimeError, InputError):  # this batch is of another make
                 tensor = self._tensors[source.tensor]
                 ids = tensor if source.view is None else tensor.as_strided(*source.view)
-                flat = np.array(ids.numpy(), np.int64, order="C").reshape(-1)
+                flat = _flat(ids)
                 expected.append((source, flat, *distinct_ids(self._read.layout, source.table, flat)))
         answers = self._read.fetch([(source.table, found) for source, _, found, _ in expected]) if expected else []
         self._ahead = [(*each[:2], (*each[2:], rows)) for each, rows in zip(expected, answers, strict=True)]
@@ -179,3 +179,7 @@ class Lookups:
                 self._sources[_Source(table, place, None)] = None
             elif tensor is ids._base:
                 self._sources[_Source(table, place, (ids.shape, ids.stride(), ids.storage_offset()))] = None
+
+
+def _flat(ids: torch.Tensor) -> np.ndarray:
+    return np.array(ids.numpy(force=True), np.int64, order="C").reshape(-1)

@@ -73,7 +73,7 @@ class TorchOptimizer(Rule):
         self._has_sparse_gradients = self._users_own and any(slot.row_marks for slot in self._slots)
         self._in_place = optimizers.is_torchs_own(self.optimizer) and not self.hooked
         self._has_modes = optimizers.has_modes(self.optimizer)
-        places = {id(p): place for place, group in enumerate(self.optimizer.param_groups) for p in group["params"]}
+        places = optimizers.group_places(self.optimizer)
         self._table_groups = [places.get(id(weight)) for weight in self._table_weights]
         if self._make_scheduler:
             for each in (self.optimizer, *members_of(self.optimizer)):
@@ -210,9 +210,8 @@ class TorchOptimizer(Rule):
 
     def start_from(self, state: Any) -> None:
         """For a run that begins again. A server that died has taken the state of the tables with it."""
-        if self.tables:
-            optimizers.load_state(self.optimizer, state)
-            self.first_state = None
+        optimizers.load_state(self.optimizer, state)
+        self.first_state = None
 
     def _names(self) -> list[str]:
         return [*(slot.name for slot in self._slots), *self.tables]

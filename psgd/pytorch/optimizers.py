@@ -112,6 +112,11 @@ def groups_of(optimizer: Optimizer) -> list[tuple[Optimizer, dict[str, Any]]]:
     return [(member, group) for member in members_of(optimizer) for group in member.param_groups]
 
 
+def group_places(optimizer: Optimizer) -> dict[int, int]:
+    """By a parameter's id, the place of its group."""
+    return {id(p): place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
+
+
 def hooks_of(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [hook for member in members_of(optimizer) for kind in _HOOKS for hook in getattr(member, kind).values()]
 

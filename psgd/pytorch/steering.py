@@ -13,7 +13,7 @@ from torch import nn, optim
 from psgd.core.overlap import Method, Overlap
 from psgd.core.rule import Update
 from psgd.pytorch.flat_model import Slot
-from psgd.pytorch.optimizers import groups_of, hooks_of
+from psgd.pytorch.optimizers import group_places, groups_of, hooks_of
 
 Group = dict[str, Any]
 Described = tuple[Method, str | None, str | None]  # with the keys of the state that it needs: momentum, second moment
@@ -73,7 +73,7 @@ class Steering:
         x: np.ndarray,
     ) -> None:
         self._rule, self._optimizer, self._x = rule, optimizer, x
-        places = {id(p): place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        places = group_places(optimizer)
         self._used = {places[id(parameter)] for parameter in parameters if id(parameter) in places}
         stepped = [
             (parameter, slot) for parameter, slot in zip(parameters, slots, strict=True) if id(parameter) in places

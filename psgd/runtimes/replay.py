@@ -61,7 +61,7 @@ class Replay:
                 state.unpack(averaged)
                 self.averaged = state.copy_of_weights()
             state.unpack(server.evaluated_iterate())
-            return {name: array.copy() for name, array in state.weights(server.table_weights()).items()}
+            return state.copy_of_weights(server.table_weights())
         finally:
             state.load(own)
 

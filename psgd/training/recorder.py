@@ -122,7 +122,7 @@ class Recorder(Journal):
             restore_server(spec, server, writer.folder, writer.saved)
             self.coordinator.load_state(writer.saved)
             writer.saved = None
-        elif self._logged and writer.earlier_config and writer.folder.initial_optimizer.exists():
+        elif self._logged and spec.layout.tables and writer.earlier_config and writer.folder.initial_optimizer.exists():
             self._logged.start_from(files.read_tree(writer.folder.initial_optimizer))
         if options.checkpoint_every != "never":
             server.check_state()
