@@ -12,6 +12,7 @@ from torch import nn
 import psgd
 from psgd.host import launch_environment
 from tests.pytorch.models import OneAtATime, blobs, small_cnn
+from tests.pytorch.tallies import COUNTING, Bookmarked, counts, tally_problem, unequal
 from tests.support import PSGD, is_open_mpi, mpiexec, run_command, simulate
 
 LOSS = nn.CrossEntropyLoss()
@@ -55,6 +56,19 @@ def test_ranks_and_replays_take_the_callers_settings_and_hooks_run_on_them(reque
     assert run.summary["loss"] < run.metrics.loss[0]
     assert psgd.replay(run, problem, optimizer=clamping(model)).identical
     assert not torch.is_autocast_enabled("cpu") and torch.get_float32_matmul_precision() == "highest"
+
+
+def test_the_caller_opens_no_shard_and_still_gets_callbacks_weights_and_resumes():
+    def opener(shard, shards, caller=os.getpid()):  # noqa: B008
+        assert os.getpid() != caller
+        return unequal(Bookmarked, (0, 70, 100))(shard, shards)
+
+    rows, options = [], COUNTING | {"workers": 2, "batch_size": 2, "out": "run", "resume": True}
+    for limits in ({"updates": 40, "epochs": 1}, {"epochs": 1}):
+        run = psgd.train(problem := tally_problem(opener), callback=rows.append, **options | limits)
+    assert counts(run) == [1] * 100 == problem.model.counts[:-1].round().tolist()
+    assert [row["version"] for row in rows] == [0, 40, 50]
+    assert psgd.replay(run, tally_problem(unequal(Bookmarked, (0, 70, 100)))).identical
 
 
 def test_a_hook_whose_effect_would_stay_on_the_server_is_refused():

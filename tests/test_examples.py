@@ -29,6 +29,12 @@ def test_the_recommender():
     assert run.summary["test_loss"] < 0.3 and run.config["options"]["tables"] == "users.weight items.weight"
 
 
+def test_the_gpt_on_a_local_text():
+    Path("text").write_text("The quick brown fox jumps over the lazy dog. " * 200)
+    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "nanogpt.py", "text", "--steps", "200"])
+    assert "fox jumps over the lazy dog" in command.stdout, command.stdout + command.stderr
+
+
 def test_the_numpy_objective():
     command = run_command([sys.executable, EXAMPLES / "numpy_objective.py"])
     assert "identical=True" in command.stdout, command.stderr

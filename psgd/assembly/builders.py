@@ -24,6 +24,7 @@ from psgd.core.sampling import evaluation_rows
 from psgd.core.scheduler import DropScheduler, RoundScheduler, Scheduler, WaitScheduler
 from psgd.core.server import Server
 from psgd.core.shard_memory import ShardMemory
+from psgd.core.streams import StreamBook
 from psgd.core.table_server import TableServer
 from psgd.core.time_sheet import Links
 from psgd.core.worker import JobWorker, RoundingWorker, Worker
@@ -35,13 +36,15 @@ from psgd.problems.loading import find
 
 
 def build_worker(
-    spec: Spec, place: int = 0, is_across_link: bool = False, optimizer_log: Iterator[Any] | None = None
+    spec: Spec, place: int | None = None, is_across_link: bool = False, optimizer_log: Iterator[Any] | None = None
 ) -> JobWorker:
-    """`place` is the worker's among those of its host. A replay gives the run's `optimizer_log`."""
+    """`place` is a rank's among its host's workers; without one it stands for all. A replay gives `optimizer_log`."""
     options, objective = spec.options, spec.objective
+    is_one_worker = place is not None or options.workers == 1
+    spec.feed.loads_early = is_one_worker and not getattr(spec.problem, "before_job", None)
     assert options.eval_samples is not None
     rows = evaluation_rows(objective.data.samples, options.eval_samples, options.seed)
-    gradients = Worker(objective.engine(place), spec.sampler, rows, options.seed, options.eval_every == "never")
+    gradients = Worker(objective.engine(place or 0), spec.feed, rows, options.seed, options.eval_every == "never")
     worker: JobWorker = gradients
     if options.local_epochs:
         worker = _epoch_worker(spec, gradients)
@@ -75,8 +78,8 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
         max_norm=None if options.steps_locally else options.clip_grad_norm,
         codec=spec.read_codec,
         average=None if options.ema is None else MovingAverage(options.ema),
-        shard_memory=ShardMemory(list(map(len, spec.sampler.shards)), len(x.marks))
-        if options.row.is_automatic and spec.own_rows
+        shard_memory=ShardMemory(spec.feed.sizes, len(x.marks))
+        if options.row.is_automatic and spec.own_rows and not spec.streams
         else None,
     )
 
@@ -90,7 +93,11 @@ def build_coordinator(spec: Spec, links: Links) -> Coordinator:
     scheduler = _scheduler(spec, spare := spec.spare_slots(links.distant))
     pace = LinkPace(links.distant if options.row.is_automatic else (), links.lone_seconds)
     dispatch = Dispatch(scheduler, options.pipeline == "auto", pace) if spare or pace.workers else None
-    return Coordinator(scheduler, spec.budget, evaluations, checkpoints, not options.in_process, dispatch)
+    if not options.in_process:
+        scheduler.promise(math.ceil(spec.feed.ahead / options.local_steps))
+    epochs = int(options.epochs) if options.epochs else None
+    streams = StreamBook(options.workers, epochs, options.local_steps) if spec.streams else None
+    return Coordinator(scheduler, spec.budget, evaluations, checkpoints, not options.in_process, dispatch, streams)
 
 
 def build_rules(spec: Spec) -> tuple[Rule, Rule]:

@@ -1,19 +1,20 @@
 """From a problem and resolved options to a spec. What only the problem can tell is settled here, once."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from psgd.assembly.builders import build_rules, can_steer
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import data_changes, differences
-from psgd.core.objective import Objective
+from psgd.core.objective import Data, Objective
 from psgd.core.partition import partition
 from psgd.core.problem import is_sparse, numpy_objective
 from psgd.core.sampling import Sampler
 from psgd.errors import InputError
 from psgd.options.declared import EVAL_SAMPLES, PROBLEM_OPTIONS, Options, check
-from psgd.options.resolution import obstacle_to_tables, refuse_conflicts, resolve
+from psgd.options.resolution import obstacle_to_tables, refuse_conflicts, resolve, travels_whole
 from psgd.problems.loading import absolute, is_torch_problem, load_problem
 from psgd.runs.run import Run
 
@@ -26,11 +27,25 @@ def options_for(problem: Any, given: Mapping[str, Any]) -> Options:
     return resolve(given, defaults, getattr(problem, "lr_delay", None))
 
 
-def make_spec(problem: Any, name: str | None, options: Options, settings: Mapping[str, Any] | None = None) -> Spec:
-    """Options from another spec or from a run's record come out as they went in. `settings` are torch's."""
+def shards_of(problem: Any, options: Options) -> Any:
+    """The `Shards`, not yet surveyed, of a problem whose workers open their own data."""
+    if not (is_torch_problem(problem) and problem.has_own_shards):
+        return None
+    from psgd.pytorch.shards import Shards
+
+    return Shards(problem, options)
+
+
+def make_spec(
+    problem: Any, name: str | None, options: Options, settings: Mapping[str, Any] | None = None, shards: Any = None
+) -> Spec:
+    """Options from another spec or from a run's record come out as they went in. `settings` are torch's.
+
+    Without `shards`, this process opens any that the problem has.
+    """
     if isinstance(options.rule, str):
         options = dataclasses.replace(options, rule=absolute(options.rule))
-    objective, optimizer, options, notices = _with_model(problem, options, settings)
+    objective, optimizer, options, notices = _with_model(problem, options, settings, shards)
     if options.from_theorem:
         from psgd.assembly import theorem_steps  # it loads SciPy
 
@@ -39,12 +54,8 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
         # Without steering, the careful choice makes a synchronous round's progress from as many gradients.
         is_steered = can_steer(options, optimizer, objective.state)
         options = dataclasses.replace(options, rule="overlap" if is_steered else "staleness-aware")
-    data = objective.data
-    if data.samples < 1:
-        raise InputError("the problem has no samples")
-    shards = partition(options.partition, data.samples, options.workers, data.labels, options.seed)
-    sampler = Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed, options.drop_last)
-    spec = Spec(problem, name and absolute(name), options, objective, sampler, optimizer, tuple(notices))
+    feed = objective.data.feed(functools.partial(_sampler, objective.data, options))
+    spec = Spec(problem, name and absolute(name), options, objective, feed, optimizer, tuple(notices))
     if options.eval_samples is None:
         rows = max(options.batch_size, spec.rows_in_run // 20) if options.eval_every == "never" else EVAL_SAMPLES
         options = dataclasses.replace(options, eval_samples=min(rows, EVAL_SAMPLES))
@@ -56,13 +67,12 @@ def make_spec(problem: Any, name: str | None, options: Options, settings: Mappin
 
 def check_spec(spec: Spec) -> None:
     """Refuse now what would otherwise fail once ranks have started, or an epoch later."""
-    options, times, lengths = spec.options, spec.worker_times(0), spec.sampler.lengths
+    options, times, lengths = spec.options, spec.worker_times(0), spec.feed.lengths
     spec.schedule()
     by_clock_alone = options.simulate and spec.budget.total_updates() is None
     if by_clock_alone and times and not all(next(times(worker)) for worker in range(options.workers)):
         raise InputError("a --worker-time of 0 never moves the virtual clock to --seconds; give --updates or --epochs")
-    short = min(filter(None, (length % options.batch_size for length in lengths)), default=0)
-    if short and options.sampling != "iid" and spec.rows_in_run >= min(lengths):
+    if (short := spec.feed.short_batch()) and spec.rows_in_run >= min(lengths):
         spec.objective.engine(None).check_batch_size(short)
 
 
@@ -90,24 +100,30 @@ def changes_since(config: Mapping[str, Any], spec: Spec, part: str) -> list[str]
     return data_changes(config[part], spec.objective.data.fingerprint())
 
 
+def _sampler(data: Data, options: Options) -> Sampler:
+    if data.samples < 1:
+        raise InputError("the problem has no samples")
+    shards = partition(options.partition, data.samples, options.workers, data.labels, options.seed)
+    return Sampler(shards, min(options.batch_size, 2**40), options.sampling, options.seed, options.drop_last)
+
+
 def _with_model(
-    problem: Any, options: Options, settings: Mapping[str, Any] | None
+    problem: Any, options: Options, settings: Mapping[str, Any] | None, shards: Any
 ) -> tuple[Objective, Any, Options, list[str]]:
     if is_torch_problem(problem):
         from psgd.pytorch.objective import torch_objective
 
-        objective, optimizer, settled, reasons = torch_objective(problem, options, settings)
-        options = dataclasses.replace(options, memory_format=settled["memory_format"], tables=settled["tables"])
+        objective, optimizer, options, notices = torch_objective(problem, options, settings, shards)
     elif options.device != "cpu":
         raise InputError(f"--device {options.device} needs a TorchProblem")
     else:
-        optimizer, reasons = None, {}
+        optimizer, notices = None, []
         if options.tables is None and is_sparse(problem):
             why = obstacle_to_tables(options) if options.plain_sgd else "only plain SGD moves single coordinates"
-            options, reasons = dataclasses.replace(options, tables="" if why else "x"), {"x": why} if why else {}
+            options = dataclasses.replace(options, tables="" if why else "x")
+            notices = [travels_whole("x", why)] if why else []
         options = dataclasses.replace(options, tables=options.tables or "")
         objective = numpy_objective(problem, options.batch_size, options.seed, bool(options.tables))
-    notices = [f"the whole of {name} travels with every gradient, because {why}" for name, why in reasons.items()]
     if isinstance(options.optimizer, str):
         return objective, None, options, notices
     from psgd.pytorch.optimizer_rule import trained_parameters

@@ -16,8 +16,9 @@ from psgd.core.limits import Budget
 from psgd.core.local_steps import SETTINGS_PER_TENSOR
 from psgd.core.objective import Objective
 from psgd.core.randomness import Purpose, Streams
-from psgd.core.sampling import Sampler
+from psgd.core.sampling import Feed
 from psgd.core.step_sizes import Schedule, after_knee, schedule
+from psgd.core.streams import StreamFeed
 from psgd.core.worker_times import WorkerTimes, recorded_times, summed, worker_times
 from psgd.errors import InputError
 from psgd.host.provenance import versions
@@ -35,7 +36,7 @@ class Spec:
     name: str | None  # what a replay will rebuild the problem from
     options: Options
     objective: Objective
-    sampler: Sampler
+    feed: Feed
     optimizer: Any  # the user's own, once it is built; None for a named one
     notices: tuple[str, ...] = ()  # of choices that the user would not expect
 
@@ -88,7 +89,11 @@ class Spec:
 
     @property
     def own_rows(self) -> bool:
-        return len(self.sampler.shards) > 1
+        return len(self.feed.sizes) > 1 or bool(self.streams)
+
+    @property
+    def streams(self) -> StreamFeed | None:
+        return self.feed if isinstance(self.feed, StreamFeed) else None
 
     @property
     def shows_weights(self) -> bool:
@@ -98,10 +103,10 @@ class Spec:
     @cached_property
     def budget(self) -> Budget:
         options = self.options
-        jobs: int | Fraction = len(self.sampler.shards) if options.local_epochs else sum(self.sampler.batches)
+        jobs: int | Fraction = len(self.feed.sizes) if options.local_epochs else sum(self.feed.batches)
         return Budget(
             updates=options.updates,
-            epochs=options.epochs,
+            epochs=None if self.streams else options.epochs,  # they end by themselves
             seconds=options.seconds,
             aggregate=options.aggregate,
             jobs_per_epoch=Fraction(jobs, options.local_steps) if options.local_steps > 1 else jobs,
@@ -113,7 +118,7 @@ class Spec:
         """About how many its jobs read. One that only the clock ends counts as an epoch."""
         updates, jobs_per_epoch = self.budget.total_updates(), self.budget.jobs_per_epoch
         epochs = updates * self.options.aggregate / jobs_per_epoch if updates else 1
-        return math.ceil(epochs * sum(self.sampler.lengths))
+        return math.ceil(epochs * sum(self.feed.lengths))
 
     def libraries(self) -> dict[str, str]:
         """The versions of those whose arithmetic the run depends on."""

@@ -83,14 +83,14 @@ def _corollary(spec: Spec, name: str, step: Callable[[asynchronous.Setting, int]
 
 def _theorem4(spec: Spec, gamma: float | None = None) -> dict[str, float]:
     """Here and in Theorem 6 a minibatch counts as one term of the sum."""
-    epochs, steps = _length(spec, "theorem4"), spec.sampler.batches[0]
+    epochs, steps = _length(spec, "theorem4"), spec.feed.batches[0]
     if gamma is not None:
         return {"lr": smg.theorem4_step(positive(gamma), steps, epochs)}
     return {"lr": smg.theorem4_best_step(smg_setting(spec, constants_of(spec), steps), epochs)}
 
 
 def _theorem6(spec: Spec, c: float | None = None) -> dict[str, float]:
-    constants, steps = constants_of(spec), spec.sampler.batches[0]
+    constants, steps = constants_of(spec), spec.feed.batches[0]
     if c is None and (constants["kl_exponent"] != 0.5 or constants["kl_constant"] is None):
         raise InputError(
             "--lr-schedule theorem6 needs the c of the KL inequality with exponent 1/2, which is not known for this "

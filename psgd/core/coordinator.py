@@ -13,6 +13,7 @@ from psgd.core.dispatch import Dispatch
 from psgd.core.job import APPLIED, DROPPED, LOST, Job
 from psgd.core.limits import Budget, Interval
 from psgd.core.scheduler import Scheduler
+from psgd.core.streams import Bookmark, StreamBook
 from psgd.core.time_sheet import TimeSheet
 
 FINISHED, STOPPED, DIVERGED, INTERRUPTED, FAILED = "finished", "stopped", "diverged", "interrupted", "failed"
@@ -27,10 +28,12 @@ class Coordinator:
         checkpoints: Interval | None,
         lends_workers: bool,
         dispatch: Dispatch | None = None,
+        streams: StreamBook | None = None,
     ) -> None:
         """Under `lends_workers` an evaluation occupies a worker, until the runtime reports it `returned`."""
         self._scheduler, self._budget, self._lends_workers = scheduler, budget, lends_workers
         self._evaluations, self._checkpoints = evaluations, checkpoints
+        self.streams = streams
         self.status: str | None = None  # set once no more updates will be made
         self.reason = ""
         self.train_seconds = 0.0
@@ -51,6 +54,12 @@ class Coordinator:
     @property
     def version(self) -> int:
         return self._scheduler.version
+
+    @property
+    def epochs(self) -> float:
+        if self.streams:
+            return float(self.streams.whole_epochs(self._unapplied_turns()))
+        return float(self._applied / self._budget.jobs_per_epoch)
 
     @property
     def evaluating(self) -> bool:
@@ -78,6 +87,7 @@ class Coordinator:
         """Start a job on each worker that is free, or on `most`. `visible` is as in `Scheduler.start`."""
         scheduler, actions = self._scheduler, self.stop(FINISHED) if now >= self._deadline else []
         if self.status is not None:
+            scheduler.reinstate()
             if (self._dispatch.has_idle_taker() if self._dispatch else scheduler.free) and (
                 closing := self._evaluate() if not self.done else []
             ):
@@ -116,6 +126,12 @@ class Coordinator:
             return []
         self._open.pop()
         return self._apply(job, now, [])
+
+    def heard(self, worker: int, news: list[Bookmark]) -> None:
+        """Of its stream, before the result of the job that read that far."""
+        assert self.streams
+        self.streams.hear(worker, news, self._unapplied_turns()[worker])
+        self._scheduler.end_turns(worker, self.streams.jobs(worker))
 
     def lost(self, job: Job, now: float) -> list[Action]:
         """Its worker does not answer."""
@@ -198,13 +214,20 @@ class Coordinator:
             **self.sheet.save_state(),
             # An evaluation that is still out is made again after a resume.
             "last_evaluated": -1 if self._rows else self._last_evaluated,
-        }
+        } | ({"streams": self.streams.save_state(self._unapplied_turns())} if self.streams else {})
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._scheduler.load_state(jobs := state["scheduler"])
         self._applied = jobs["next"] - len(jobs["unapplied"])
         self.train_seconds, self._last_evaluated = state["seconds"], state["last_evaluated"]
         self.sheet.load_state(state)
+        if self.streams:
+            self.streams.load_state(state["streams"])
+            for worker in range(self._scheduler.workers):
+                self._scheduler.end_turns(worker, self.streams.jobs(worker))
+
+    def _unapplied_turns(self) -> list[int]:
+        return self._scheduler.first_unapplied_turns([job for job, *_ in self._open])
 
     def _apply(self, job: Job | None, now: float, actions: list[Action]) -> list[Action]:
         """`job` has joined the open update, and held ones may follow."""
@@ -232,7 +255,8 @@ class Coordinator:
         for late in scheduler.advance():
             rows.append((late, scheduler.version, DROPPED, now))
         actions.append((UPDATE, rows))
-        if not scheduler.undecided and scheduler.drained:
+        # A round that lacks a stream is short, and so moves the fence of `updates`.
+        if not scheduler.undecided and (scheduler.drained or (self.streams and not self._ending)):
             self._move_fence()
         if self._evaluations.due(scheduler.version, self._applied, now) and scheduler.free:
             actions += self._evaluate()
@@ -244,7 +268,7 @@ class Coordinator:
 
     def _move_fence(self) -> None:
         fence = self._budget.fence(self.version, self._applied)
-        if fence <= self._applied:
+        if fence <= self._applied or self._scheduler.is_exhausted:
             self.status = FINISHED
         elif self._ending:
             self.status = self._ending
@@ -255,8 +279,7 @@ class Coordinator:
         if self._last_evaluated == (version := self.version):
             return []
         self._last_evaluated = version
-        epoch = float(self._applied / self._budget.jobs_per_epoch)
-        self._rows[version] = {"version": version, "epoch": epoch, "seconds": self.train_seconds}
+        self._rows[version] = {"version": version, "epoch": self.epochs, "seconds": self.train_seconds}
         slot = self._scheduler.borrow_slot() if self._lends_workers else None
         if self._dispatch and slot is not None:
             self._dispatch.lent(slot)

@@ -91,7 +91,9 @@ class Dispatch:
             if not scheduler.free:
                 return False
             worker = (slot := scheduler.free[0][1]) % scheduler.workers
-            if self.out[worker] and (due := math.inf if worker in self._detained else self._due[worker]) > now:
+            if scheduler.retire_first():
+                self._called = None if slot == self._called else self._called
+            elif self.out[worker] and (due := math.inf if worker in self._detained else self._due[worker]) > now:
                 self._keep(scheduler.borrow_slot())
                 if due < math.inf:
                     heappush(self._wakes, (due, worker))

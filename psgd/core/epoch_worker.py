@@ -9,6 +9,7 @@ import numpy as np
 
 from psgd.core.layout import Layout
 from psgd.core.local_steps import SteppingWorker
+from psgd.core.sampling import Sampler
 from psgd.core.smg_rules import ShufflingMomentum
 from psgd.core.worker import Worker
 
@@ -32,15 +33,15 @@ class EpochWorker(SteppingWorker):
 
     def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
         """`turn` is the shard's epoch."""
-        sampler, x, state = self._worker.sampler, self._x.values, self._rule.state
+        sampler, x, state = self._worker.feed, self._x.values, self._rule.state
         self._start_from_read()
         self._rule.begin_epoch(self.read.extras)
         self._factor = lr = self._lr_of_epoch(turn)
-        if self._compiled:
+        if self._compiled and isinstance(sampler, Sampler):
             rows = sampler.order(worker, turn)
             loss = self._compiled(x, state["u"], state["v"], rows, sampler.batch_size, lr, self._beta)
         else:
             turns = range(turn * sampler.batches[worker], (turn + 1) * sampler.batches[worker])
-            _, loss = self._take_steps(((each * len(sampler.shards) + worker, each) for each in turns), worker)
+            _, loss = self._take_steps(((each * len(sampler.sizes) + worker, each) for each in turns), worker)
         self.result.parameters[:], self.result.extras[:] = x, state["u"]
         return sampler.lengths[worker], self._finish(loss)

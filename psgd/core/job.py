@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 APPLIED, DROPPED, LOST = "applied", "dropped", "lost"
+NO_JOBS = range(0)
 
 
 class Job:
     """One attempt at a job. A dropped or lost job is handed out again with the same number and turn."""
 
     __slots__ = (
-        "arrival", "arrived", "block_versions", "early", "loss", "number", "read_version",
+        "arrival", "arrived", "block_versions", "coming", "early", "loss", "number", "read_version",
         "samples", "seconds", "share", "slot", "snapshots", "started", "ticket", "turn", "worker",
     )  # fmt: skip
 
@@ -26,6 +27,7 @@ class Job:
         self.worker = worker
         self.slot = slot  # where its read and its result lie; see `Scheduler`
         self.read_version = read_version
+        self.coming = NO_JOBS  # the numbers that its worker was promised with it
         self.block_versions: list[int] | None = None  # of an inconsistent read
         # The last two are its worker's: how long it computed, and how long the read had been waiting there.
         self.started = self.seconds = self.early = 0.0

@@ -3,7 +3,6 @@
 NumPy and torch problems each have an adapter for the three.
 """
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from psgd.core.layout import Layout, Vector
+from psgd.core.randomness import fresh_generator
+from psgd.core.sampling import Feed, Rows
 
 Weights = dict[str, np.ndarray]
 
@@ -24,6 +25,9 @@ class Data(Protocol):
 
     def labels(self) -> np.ndarray:
         """Each row's label, for partitions."""
+
+    def feed(self, by_options: Callable[[], Feed]) -> Feed:
+        """The jobs' batches. `by_options` makes psgd's own sampler of these rows."""
 
     def attributes(self) -> dict[str, Any]:
         """Of the user's objects, in a form that is cheap to take and to compare."""
@@ -110,10 +114,17 @@ class Engine(ABC):
         """Compute at `read`, into `result`. Afterwards the user's objects are as they were."""
 
     @abstractmethod
-    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
-        """Write the rows' mean gradient, change the result's state in place, and return the mean loss."""
+    def gradient(self, rows: Any, rng: np.random.Generator) -> float:
+        """Write the rows' mean gradient, change the result's state in place, and return the mean loss.
 
-    def count(self, rows: np.ndarray) -> float:
+        The rows are a `Batch` only if this engine's own data has made one.
+        """
+
+    def batches_of(self, rows: np.ndarray) -> Iterable[Rows]:
+        """For an evaluation."""
+        return (rows[start : start + self.evaluation_batch] for start in range(0, len(rows), self.evaluation_batch))
+
+    def count(self, rows: Rows) -> float:
         """How many terms an evaluation's last loss, which was of these rows, is the mean of."""
         return len(rows)
 
@@ -148,17 +159,9 @@ def attributes_kept(owners: Iterable[object], fresh_generators: bool = True) -> 
     before = [(vars(owner), dict(vars(owner))) for owner in owners if isinstance(getattr(owner, "__dict__", 0), dict)]
     try:
         for attributes, saved in before if fresh_generators else ():
-            attributes.update({name: fresh for name, part in saved.items() if (fresh := _fresh_generator(part))})
+            attributes.update({name: fresh for name, part in saved.items() if (fresh := fresh_generator(part))})
         yield
     finally:
         for attributes, saved in before:
             attributes.clear()
             attributes.update(saved)
-
-
-def _fresh_generator(part: Any) -> Any:
-    if isinstance(part, np.random.Generator):
-        return np.random.default_rng(0)
-    if type(part) in (np.random.RandomState, random.Random):
-        return type(part)(0)
-    return type(part)(part.device).manual_seed(0) if hasattr(type(part), "manual_seed") else None  # torch's

@@ -32,6 +32,10 @@ def _unfit_parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
 
 
+def can_hold(state: Any) -> bool:
+    return not any(_unfit_parts(state, ""))
+
+
 def check_fit(state: Any, path: str) -> None:
     for way, part in _unfit_parts(state, path):
         raise InputError(

@@ -1,6 +1,6 @@
 """Objectives written in NumPy: the protocol, and its adapter."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ from psgd.core.fingerprint import digest
 from psgd.core.layout import Layout, Segment, TableRows, Vector
 from psgd.core.objective import Engine, ModelState, Objective, Weights, attributes_kept
 from psgd.core.randomness import Purpose, Streams
+from psgd.core.sampling import Feed
 from psgd.core.tables import distinct_ids, kernels
 from psgd.errors import InputError
 from psgd.options.parsing import checked, whole
@@ -116,6 +117,9 @@ class _Rows:
 
     def attributes(self) -> dict[str, Any]:
         return {}  # they are the model's too, and a gradient may change any
+
+    def feed(self, by_options: Callable[[], Feed]) -> Feed:
+        return by_options()
 
     def owners(self) -> list[object]:
         return []

@@ -4,6 +4,7 @@ import enum
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Purpose(enum.IntEnum):
     DELAY = 7
     WIRE = 8
     LINK = 9
+    LOADING = 10
 
 
 class Streams:
@@ -68,6 +70,15 @@ def global_generators_kept() -> Iterator[None]:
     finally:
         np.random.set_state(numpy_state)
         random.setstate(random_state)
+
+
+def fresh_generator(part: Any, seed: int = 0) -> Any:
+    """One of the same kind, if `part` is a random generator."""
+    if isinstance(part, np.random.Generator):
+        return np.random.default_rng(seed)
+    if type(part) in (np.random.RandomState, random.Random):
+        return type(part)(seed)
+    return type(part)(part.device).manual_seed(seed) if hasattr(type(part), "manual_seed") else None  # torch's
 
 
 def draws(draw: Callable[[int], np.ndarray]) -> Iterator[float]:

@@ -1,7 +1,8 @@
 """Which rows a job uses. That depends on the seed, its shard and its turn, and never on who runs it."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,57 @@ _IID_BATCHES_AT_ONCE = 64
 _CACHED_ROWS = 1 << 20
 
 
-class Sampler:
-    """Batches from each shard. Without a partition there is one shard, which all workers draw from."""
+class Batch:
+    """Stands for rows where the data makes its own batches, as a stream does. `make` may be called again."""
 
+    def __init__(self, size: int, make: Callable[[], Any], rows: np.ndarray | None = None) -> None:
+        self._size, self.make, self.rows = size, make, rows
+
+    def __len__(self) -> int:
+        return self._size
+
+
+Rows = np.ndarray | Batch
+
+
+def numbers_of(rows: Rows) -> np.ndarray | None:
+    return rows.rows if isinstance(rows, Batch) else rows
+
+
+class Feed:
+    """Each shard's batches, by their turn. Without a partition there is one shard, which all workers draw from."""
+
+    # For each shard: its rows, and the rows and the batches in an epoch of it.
+    sizes: list[int]
+    lengths: list[int]
+    batches: list[int]
+    loads_early = False  # for a runtime to set, if this process has one worker's jobs alone
+    ahead = 0  # batches that a worker would load early, if it were told their turns
+
+    def rows(self, shard: int, turn: int) -> Rows:
+        raise NotImplementedError
+
+    def epoch(self, shard: int, turn: int) -> int:
+        """Just after `rows`."""
+        return turn // self.batches[shard]
+
+    def expect(self, turns: range, coming: range) -> None:
+        """Under `ahead`: the turns of the job at hand, and those that have newly been promised to this worker."""
+
+    def short_batch(self) -> int:
+        """The rows of the smallest batch that ends an epoch, if that is known to be short."""
+        return 0
+
+    def close(self) -> None:
+        """Let go of files and processes, until the next batch."""
+
+
+class Sampler(Feed):
     def __init__(
         self, shards: Sequence[np.ndarray], batch_size: int, sampling: str, seed: int, drop_last: bool = False
     ) -> None:
         self.shards, self.batch_size, self.sampling = shards, batch_size, sampling
-        # The rows, and the batches, in an epoch of each shard.
+        self.sizes = list(map(len, shards))
         self.lengths = [len(shard) - drop_last * (len(shard) % batch_size) for shard in shards]
         if not all(self.lengths):
             raise InputError(f"--drop-last leaves no batch of {batch_size} in {min(map(len, shards))} rows")
@@ -40,6 +84,10 @@ class Sampler:
             if len(self._orders) > self._orders_kept:
                 self._orders.popitem(last=False)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
+
+    def short_batch(self) -> int:
+        rests = [length % self.batch_size for length in self.lengths if self.sampling != "iid"]
+        return min(filter(None, rests), default=0)
 
     def order(self, shard: int, round_number: int) -> np.ndarray:
         """The rows of one epoch, or under iid of a run of batches."""

@@ -13,6 +13,9 @@ and free workers restart in the order in which their results arrived.
 
 Each job under way has a slot. Worker w has slot w, and if it can hold a second job, also slot w + workers.
 
+A worker that loads its batches early is promised its next jobs' numbers. Once no fresh one is left, any worker may take
+them. A worker whose own rows have run out is retired.
+
 A result's delay is the version that it is applied to, minus the version that it read.
 `WaitScheduler` and `DropScheduler` never let that exceed `max_delay`.
 """
@@ -43,11 +46,21 @@ class Scheduler:
         self._put_off: list[Job] = []  # returned jobs that the fence has no room for
         self._just_dropped: set[int] = set()
         self._turns = [0] * workers if own_rows else None
+        self._ahead, self._promised = 0, defaultdict[int, deque[int]](deque)  # by worker, and never empty
+        self._last_turns: dict[int, int] = {}  # by worker, the first that it does not have
+        self._retired: list[int] = []  # slots
 
     @property
     def drained(self) -> bool:
         """Whether every job before the fence has joined an update."""
-        return self.next_number >= self.fence and not self.undecided and not self._returned
+        if self.undecided or self._returned or self._promised:
+            return False
+        return self.next_number >= self.fence or self.is_exhausted
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether every worker's own rows have run out."""
+        return len(self._last_turns) == self.workers and all(map(self._has_run_out, range(self.workers)))
 
     @property
     def update_ready(self) -> bool:
@@ -62,13 +75,43 @@ class Scheduler:
     def wind_down(self) -> None:
         """Start no more jobs than those under way need."""
         self.fence = min(self.fence, self.next_number)
+        self._put_off += [Job(number, number, 0, 0) for numbers in self._promised.values() for number in numbers]
+        self._promised.clear()
+
+    def promise(self, jobs: int) -> None:
+        """Let each worker know so many of its numbers early. The rows must be shared."""
+        self._ahead = jobs
+
+    def end_turns(self, worker: int, turns: int) -> None:
+        """The worker's own rows last for so many jobs in all."""
+        self._last_turns[worker] = turns
+        self.reinstate()
+
+    def retire_first(self) -> bool:
+        """Take the first free slot out of use, if its worker has nothing left to do."""
+        if is_done := bool(self._last_turns and self.free) and self._has_run_out(self.free[0][1] % self.workers):
+            self._retired.append(self.borrow_slot())
+        return is_done
+
+    def reinstate(self) -> None:
+        while self._retired:
+            self.give_back(self._retired.pop())
+
+    def first_unapplied_turns(self, open_jobs: Sequence[Job] = ()) -> list[int]:
+        """By worker, where they have their own rows."""
+        turns = list(self._turns or ())
+        for job in (*self.undecided, *self._returned, *self._put_off, *open_jobs):
+            turns[job.worker] = min(turns[job.worker], job.turn)
+        return turns
 
     def start(self, visible: Callable[[int], int] | None = None) -> Job | None:
         """Where a read can be older than the current version, `visible` gives the one that a worker would read."""
+        while self._last_turns and self.retire_first():
+            pass
         if not self.free:
             return None
         again = self._job_to_repeat() if self._returned else None
-        if again is None and self.next_number >= self.fence:
+        if again is None and self.next_number >= self.fence and not self._promised:
             return None
         entry = self.free[0]
         if again and self._turns:
@@ -85,6 +128,8 @@ class Scheduler:
         if again:
             self._returned.remove(again)
             number, turn = again.number, again.turn
+        elif self._promised and (worker in self._promised or self.next_number >= self.fence):
+            number = turn = self._take_promised(worker)
         else:
             number = turn = self.next_number
             self.next_number += 1
@@ -92,6 +137,11 @@ class Scheduler:
                 turn = self._turns[worker]
                 self._turns[worker] += 1
         job = Job(number, turn, worker, read_version, entry[1])
+        if self._ahead and self.next_number < self.fence:
+            promised = self._promised[worker]
+            job.coming = range(self.next_number, min(self.fence, self.next_number + self._ahead - len(promised)))
+            promised += job.coming
+            self.next_number += len(job.coming)
         self.undecided[job] = None
         self._book(job)
         return job
@@ -118,6 +168,7 @@ class Scheduler:
         del self.undecided[job]
         self._returned.append(job)
         self._just_dropped.add(job.worker)
+        self.reinstate()
 
     def abandon(self, accepted: Sequence[Job]) -> None:
         """As a run is cut short: the jobs of the open update are left for a resume to hand out again."""
@@ -139,19 +190,32 @@ class Scheduler:
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates. Jobs under way are saved as not yet started."""
-        unapplied = sorted(
-            (job.number, job.turn, job.worker) for job in (*self.undecided, *self._returned, *self._put_off)
-        )
+        unapplied = [(job.number, job.turn, job.worker) for job in (*self.undecided, *self._returned, *self._put_off)]
+        unapplied += [(number, number, worker) for worker, numbers in self._promised.items() for number in numbers]
         return {
             "version": self.version,
             "next": self.next_number,
-            "unapplied": unapplied,
-            "turns": self._turns,
+            "unapplied": sorted(unapplied),
+            "turns": self._turns and list(self._turns),
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self.version, self.next_number, self._turns = state["version"], state["next"], state["turns"]
         self._returned.extend(Job(number, turn, worker, 0) for number, turn, worker in state["unapplied"])
+
+    def _has_run_out(self, worker: int) -> bool:
+        assert self._turns
+        is_past_the_end = worker in self._last_turns and self._turns[worker] >= self._last_turns[worker]
+        return is_past_the_end and all(job.worker != worker for job in self._returned)
+
+    def _take_promised(self, worker: int) -> int:
+        """Its own next one, or else the one that another worker is furthest from."""
+        owner = worker if worker in self._promised else max(self._promised, key=lambda w: len(self._promised[w]))
+        numbers = self._promised[owner]
+        number = numbers.popleft() if owner == worker else numbers.pop()
+        if not numbers:
+            del self._promised[owner]
+        return number
 
     def _job_to_repeat(self) -> Job | None:
         first = self.free[0][1] % self.workers
@@ -303,12 +367,16 @@ class RoundScheduler(Scheduler):
         super().__init__(workers, workers, own_rows=True)
         self._held: dict[int, Job] = {}  # by worker
 
+    @property
+    def update_ready(self) -> bool:
+        return self.filled > 0 and not self.undecided
+
     def arrive(self, job: Job) -> Job | None:
         super().arrive(job)
         return self.next_held()
 
     def next_held(self) -> Job | None:
-        all_started = len(self.undecided) + self.filled == self.workers or self.next_number >= self.fence
+        all_started = self.filled or self.next_number >= self.fence or not self._yet_to_start()
         if self._held and all_started and not self._returned and len(self._held) == len(self.undecided):
             return self._accept(self._held.popitem()[1])
         return None
@@ -318,8 +386,13 @@ class RoundScheduler(Scheduler):
         self._held.pop(job.worker, None)
 
     def wind_down(self) -> None:
-        started = len(self.undecided) + len(self._returned)
-        self.fence = min(self.fence, self.next_number + (self.workers - started if started else 0))
+        is_under_way = self.undecided or self._returned
+        self.fence = min(self.fence, self.next_number + (self._yet_to_start() if is_under_way else 0))
+
+    def _yet_to_start(self) -> int:
+        """Workers, in this round."""
+        started = {job.worker for job in (*self.undecided, *self._returned)}
+        return self.workers - self.filled - len(started | set(filter(self._has_run_out, self._last_turns)))
 
     def _has_place_for(self, job: Job) -> bool:
         self._held[job.worker] = job

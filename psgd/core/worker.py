@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from psgd.core.layout import TableRows, Vector
 from psgd.core.metrics import checked_metrics
 from psgd.core.objective import Engine, JobProgress, Objective, attributes_kept
 from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
-from psgd.core.sampling import Sampler
+from psgd.core.sampling import Feed, Sampler
 from psgd.core.tables import merged, stand_in_rows
 
 _EVALUATION_STREAM = 2**64 - 1
@@ -37,34 +37,35 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
-        sampler: Sampler,
+        feed: Feed,
         evaluation_rows: np.ndarray,
         seed: int,
         brief_start: bool = False,
     ) -> None:
         """Under `brief_start` the evaluation of version 0 takes only a part of the test data."""
-        self.engine, self.sampler = engine, sampler
+        self.engine, self.feed = engine, feed
         self._evaluation_rows, self._brief_start = evaluation_rows, brief_start
         self._streams = Streams(seed, Purpose.JOB)
-        self._own_rows = len(sampler.shards) > 1
+        self._own_rows = len(feed.sizes) > 1
 
     @contextmanager
     def working(self, read: Vector, result: Vector) -> Iterator[None]:
         """Compute at `read` into `result`. Afterwards the caller's model and generators are as they were."""
         self.read, self.result = read, result
         # An overflow is reported once, as divergence, and not as a warning from each worker.
-        with global_generators_kept(), np.errstate(over="ignore", invalid="ignore"), self.engine.bound(read, result):
+        quietly = np.errstate(over="ignore", invalid="ignore")
+        with global_generators_kept(), quietly, self.engine.bound(read, result), closing(self.feed):
             yield
 
     def compute(self, number: int, turn: int, worker: int) -> tuple[int, float]:
         """Fill the result, and return its samples and its loss, which is NaN unless the result is finite."""
-        rows = self.sampler.rows(shard := worker if self._own_rows else 0, turn)
+        rows = self.feed.rows(shard := worker if self._own_rows else 0, turn)
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
         rng = self._start_stream(number)
         if self.engine.before_job:
-            self.engine.before_job(JobProgress(number, turn // self.sampler.batches[shard]))
+            self.engine.before_job(JobProgress(number, self.feed.epoch(shard, turn)))
         loss = self.engine.gradient(rows, rng)
         if result.has_state:
             result.state_since(self.read)
@@ -86,8 +87,7 @@ class Worker:
         of_tables: list[TableRows] = []
         merged_size = 0
         with engine.evaluating():
-            for start in range(0, len(rows), engine.evaluation_batch):
-                batch = rows[start : start + engine.evaluation_batch]
+            for batch in engine.batches_of(rows):
                 batch_loss = engine.gradient(batch, rng)
                 share = engine.count(batch) / len(rows)
                 gradient *= share

@@ -58,10 +58,14 @@ def obstacle_to_tables(options: Options) -> str:
         "--delay": options.delay,
         "--ema": options.ema is not None,
         "that --rule": options.rule not in (None, "overlap", "staleness-aware", "delay-adaptive"),
-        "a --partition under auto": options.row.is_automatic and options.partition != "shared",
+        "a --partition under auto": options.row.is_automatic and options.partition not in ("shared", "streams"),
         "a theorem's step": options.from_theorem,
     }
     return next((f"{cause} needs that" for cause, holds in obstacles.items() if holds), "")
+
+
+def travels_whole(name: str, why: str) -> str:
+    return f"the whole of {name} travels with every gradient, because {why}"
 
 
 def _drops_shards(options: Options) -> bool:

@@ -1,92 +1,83 @@
-"""A torch problem's data: from row numbers to a batch."""
+"""A torch problem's data, in whichever form it was given, as the jobs, the trials and the evaluations see it."""
 
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from psgd.core.fingerprint import digest
-from psgd.core.randomness import global_generators_kept, seed_global_generators
-from psgd.core.sampling import evaluation_rows
+from psgd.core.sampling import Batch, Feed, Rows, evaluation_rows
 from psgd.errors import InputError
+from psgd.options.declared import FIELDS, Options, flag_name
+from psgd.pytorch.batches import Batches, repeatable_digest
 from psgd.pytorch.contents import Contents
-from psgd.pytorch.tensors import to_array, to_arrays, to_tensor
+from psgd.pytorch.loaders import Drawn, Loader
+from psgd.pytorch.loading import LoadedFeed, Source
+from psgd.pytorch.problem import TorchProblem
+from psgd.pytorch.seeding import seeded
+from psgd.pytorch.shards import Shards
+from psgd.pytorch.streams import batches_of_stream, is_stream
+from psgd.pytorch.tensors import to_arrays
 
-_FINGERPRINT_SAMPLES = 16
-_MOST_PARTS = 8  # a longer list holds samples
-
-
-def checked_data(name: str, data: Any, needs_parts: bool) -> Any:
-    """`needs_parts` says that a batch must be (input, target), and so cannot be one stack of samples."""
-    if isinstance(data, DataLoader):
-        raise InputError(
-            f"{name} is a DataLoader, but psgd draws the batches itself: pass loader.dataset, "
-            "with batch_size= to train() and any collate_fn= to TorchProblem"
-        )
-    if isinstance(data, IterableDataset):
-        raise InputError(
-            f"{name} is an IterableDataset, but jobs name their rows: give it __len__ and __getitem__ "
-            "as a plain Dataset, or pass list(dataset)"
-        )
-    if isinstance(data, str) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise InputError(f"{name} must be a Dataset, or a tuple or dict of tensors, not {type(data).__name__}")
-    if isinstance(data, list) and 0 < len(data) <= _MOST_PARTS and all(map(_is_column, data)):
-        are_as_long, are_alike = (len(set(map(figure, data))) == 1 for figure in (len, np.shape))
-        if needs_parts or (are_as_long and not are_alike):
-            data = tuple(data)
-        elif are_as_long:
-            raise InputError(
-                f"{name} is a list of {len(data)} like arrays, which may be the parts of the data or {len(data)} "
-                "samples; pass a tuple for parts, or one stacked tensor for samples"
-            )
-    columns = _columns(data)
-    if columns is None and isinstance(data, Mapping):
-        raise InputError(f"{name} is a dict, so each of its values must be a tensor or an array")
-    lengths = [len(data)] if columns is None else [len(column) for column in columns]
-    if len(set(lengths)) > 1:
-        raise InputError(f"the parts of {name} differ in length: {lengths}")
-    if not lengths[0]:
-        raise InputError(f"{name} is empty")
-    return data
+_STREAMS_EVALUATED_EVERY = "1000"  # updates
+_DIGESTED_DRAWS = 64  # batches
 
 
-def _is_column(part: Any) -> bool:
-    return isinstance(part, torch.Tensor | np.ndarray) and part.ndim > 0
+class Part(Protocol):
+    """The training data or the test data."""
+
+    samples: int
+    has_rows: bool  # so that any of them make a batch
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        """Their batch, or where batches are fixed, the one that has the first of them."""
+
+    def split(self, rows: np.ndarray | None, size: int) -> Iterable[Rows]:
+        """These rows or all, in batches. Where those are fixed, they have about as many rows."""
+
+    def fingerprint(self) -> str: ...
 
 
-def _indexes_as(data: Any, kind: Any) -> bool:
-    """A subclass with its own __getitem__ may transform its samples, so no shortcut applies to it."""
-    return type(data).__getitem__ is kind.__getitem__
-
-
-def _columns(data: Any) -> list[Any] | None:
-    """The tensors or arrays of data that is nothing more than those."""
-    if _indexes_as(data, TensorDataset):
-        return list(data.tensors)
-    if _is_column(data):
-        return [data]
-    parts = list(data.values()) if isinstance(data, Mapping) else list(data) if isinstance(data, tuple) else []
-    return parts if parts and all(map(_is_column, parts)) else None
+def batch_of(part: Part, rows: Rows) -> Any:
+    return rows.make() if isinstance(rows, Batch) else part[rows]
 
 
 class TorchData:
-    def __init__(self, problem: Any, digests_stored_rows: bool) -> None:
-        dtype = next((p.dtype for p in problem.model.parameters() if p.is_floating_point()), torch.float32)
-        self.train = Batches(problem.train_data, problem.collate_fn, dtype)
-        self.test = None if problem.test_data is None else Batches(problem.test_data, problem.collate_fn, dtype)
-        self.samples, self._digests_stored_rows = self.train.samples, digests_stored_rows
+    def __init__(self, problem: TorchProblem, options: Options, shards: Shards | None) -> None:
+        """`options` then has those that the data settles, and `notices` what the user would not expect."""
+        self._problem, self._shards, self.options, self.notices = problem, shards, options, list[str]()
+        self._source: Source | None = None
+        self._drawn: Drawn | None = None
+        self.train = self._own_shards(shards) if shards else self._shared()
+        self.test = self._test_part()
+        self.samples = self.train.samples
+        self.is_plain = isinstance(self.train, _ByRow) and self.train.batches.is_plain  # no code of the user's runs
         parts = {"train_data": self.train, "test_data": self.test}
-        self._parts = {name: batches for name, batches in parts.items() if batches is not None}
-        self._contents = Contents({name: batches.dataset for name, batches in self._parts.items()})
+        self._parts = {name: part for name, part in parts.items() if part is not None}
+        self._contents = Contents({name: getattr(part, "dataset", None) for name, part in self._parts.items()})
+
+    @property
+    def users(self) -> Any:
+        """The training data, as `before_job` gets it."""
+        return self._shards.in_use if self._shards else self._problem.train_data
+
+    def feed(self, by_options: Callable[[], Feed]) -> Feed:
+        options = self.options
+        if self._shards:
+            return self._shards.feed(options)
+        draws = self._drawn or by_options()
+        if not self._source or self.is_plain:
+            return draws
+        return LoadedFeed(draws, self._source, options.seed, len(draws.sizes) == options.workers)
 
     def fingerprint(self) -> dict[str, str]:
         """Of a Dataset it reads a few samples, and digests what that holds in memory for each row."""
         with self._contents.noting_caches():
-            digests = {name: batches.fingerprint() for name, batches in self._parts.items()}
-        return digests | self._contents.stored_rows() if self._digests_stored_rows else digests
+            digests = {name: part.fingerprint() for name, part in self._parts.items()}
+        return digests | self._contents.stored_rows() if self.options.format_version > 1 else digests
 
     def attributes(self) -> dict[str, Any]:
         return self._contents.attributes()
@@ -95,96 +86,172 @@ class TorchData:
         return [owner for _, owner in self._contents.owners()]
 
     def labels(self) -> np.ndarray:
-        return self.train.labels()
+        assert isinstance(self.train, _ByRow)
+        return self.train.batches.labels()
 
     def trial_batch(self, rows: int, seed: int) -> Any:
         return self.train[evaluation_rows(self.samples, rows, seed)]
 
+    def _shared(self) -> Part:
+        problem, options = self._problem, self.options
+        if (loader := problem.train_loader) is None:
+            return _ByRow(Batches(problem.train_data, problem.collate_fn, problem.float_dtype))
+        if loader.batch_size:
+            loader = loader._replace(batch_size=options.batch_size, drop_last=options.drop_last)
+        self._source = source = Source(problem.train_data, loader, problem.float_dtype)
+        if source.processes and problem.before_job:
+            self.notices.append("each job loads its own batch, since num_workers' processes would miss before_job")
+        if loader.sampling and source.by_row:
+            return _ByRow(source.by_row, source)
+        self._drawn = drawn = Drawn(loader, problem.train_data, options.seed)
+        self._leave_to("the DataLoader's sampler", sampling=FIELDS["sampling"].default)
+        if not loader.batch_size:
+            self._leave_to("the DataLoader's sampler", batch_size=drawn.size_of(drawn.first_epoch[0]), drop_last=False)
+        if options.partition != "shared" or options.from_theorem:
+            raise InputError(
+                "the DataLoader's sampler chooses the rows, which a --partition, local-smg or a theorem's step cannot "
+                "follow; pass its data set, or give each worker its own with train_data=lambda shard, shards: ..."
+            )
+        return _as_drawn(source, drawn.first_epoch, drawn.size_of)
 
-class Batches:
-    """Gathers whole batches from tensors, and otherwise fetches samples and collates them like a DataLoader."""
+    def _own_shards(self, shards: Shards) -> Part:
+        options, surveys = self.options, shards.surveys
+        if options.partition not in ("shared", "own", "streams") or options.from_theorem:
+            raise InputError("train_data makes its own shards, and takes neither a --partition nor a theorem's step")
+        if size := surveys[0].batch_size:
+            self._leave_to("the shards' DataLoader", batch_size=size, sampling="rr", drop_last=False)
+        elif shards.are_streams:
+            self._leave_to("the stream", sampling="rr")
+        if shards.are_streams:
+            self._without_lengths()
+        digests = [survey.digest for survey in surveys if survey.digest]
+        if len(digests) < len(surveys):
+            self.notices.append(
+                "train_data gives other batches each time that it is opened; seed it, or a resume will repeat or "
+                "skip rows, and the run will not replay"
+            )
+        if len(set(digests)) < len(digests):
+            self.notices.append(
+                "some shards of train_data begin with the same data, so their workers may be reading the same rows; "
+                "the function must return only the part that `shard` stands for"
+            )
+        sample = [batch for row in itertools.zip_longest(*(s.sample for s in surveys)) for batch in row if batch]
+        sizes = list(map(len, sample))
+        self.options = dataclasses.replace(
+            self.options,
+            partition="streams" if shards.are_streams else "own",
+            eval_samples=options.eval_samples or (options.batch_size if options.eval_every == "never" else None),
+        )
+        return _Fixed(sizes, lambda places: map(sample.__getitem__, places), lambda: digest([s[:4] for s in surveys]))
 
-    def __init__(self, data: Any, collate_fn: Callable[[list[Any]], Any] | None, float_dtype: torch.dtype) -> None:
-        self._subset: np.ndarray | None = None
-        while _indexes_as(data, Subset):
-            indices = np.asarray(data.indices, np.int64) % len(data.dataset)
-            self._subset, data = indices if self._subset is None else indices[self._subset], data.dataset
-        self._data, self._collate = data, collate_fn
-        columns = _columns(data)
-        self._columns = columns and [_as_tensor(column) for column in columns]
-        # NumPy's default types are seldom the ones that a model and a loss take.
-        casts = {"float64": float_dtype, "int32": torch.int64}
-        self._casts = [
-            (place, casts[column.dtype.name])
-            for place, column in enumerate(columns or [])
-            if isinstance(column, np.ndarray) and column.dtype.name in casts
-        ]
-        self.dataset = None if columns else data
-        self._keys = list(data) if columns and isinstance(data, Mapping) else None
-        self._bare, self._named = _is_column(data), getattr(data, "_make", None)
-        self.is_plain = bool(columns) and collate_fn is None  # none of the user's code makes a batch
-        self.samples = len(self._subset if self._subset is not None else columns[0] if columns else data)
+    def _without_lengths(self) -> None:
+        options = self.options
+        if options.eval_every == FIELDS["eval_every"].default:
+            self.options = options = dataclasses.replace(options, eval_every=_STREAMS_EVALUATED_EVERY)
+        by_epoch = {
+            f"--algorithm {options.algorithm}": options.shuffling_momentum,
+            f"--epochs {options.epochs}": (options.epochs or 0) % 1,
+            f"--eval-every {options.eval_every}": "epoch" in options.eval_every,
+            f"--checkpoint-every {options.checkpoint_every}": "epoch" in options.checkpoint_every,
+            'lr_scheduler_interval="epoch"': options.lr_scheduler_interval == "epoch",
+        }
+        for name in filter(by_epoch.get, by_epoch):
+            raise InputError(f"{name} needs the length of an epoch, which a stream does not tell; count in updates")
+
+    def _leave_to(self, owner: str, **settled: Any) -> None:
+        for name, value in settled.items():
+            if getattr(self.options, name) not in (value, FIELDS[name].default):
+                raise InputError(f"{owner} decides what {flag_name(name)} would; leave that option out")
+        self.options = dataclasses.replace(self.options, **settled)
+
+    def _test_part(self) -> Part | None:
+        problem, data, loader = self._problem, self._problem.test_data, self._problem.test_loader
+        collate_fn = problem.collate_fn or (problem.train_loader and problem.train_loader.collate_fn)
+        if data is None:
+            return None
+        if is_stream(data):
+            return _Streamed(data, collate_fn or None)
+        if loader is None:
+            return _ByRow(Batches(data, collate_fn or None, problem.float_dtype))
+        source = Source(data, loader, problem.float_dtype)
+        if loader.sampling and source.by_row and self.train.has_rows:
+            return _ByRow(source.by_row, source)
+        drawn = Drawn(_in_order(loader, data), data, 0)
+        return _as_drawn(source, drawn.first_epoch, drawn.size_of)
+
+
+def _in_order(loader: Loader, data: Any) -> Loader:
+    return loader._replace(sampler=range(len(data))) if loader.sampling else loader
+
+
+class _ByRow:
+    has_rows = True
+
+    def __init__(self, batches: Batches, source: Source | None = None) -> None:
+        self.batches, self._source = batches, source
+        self.samples, self.dataset, self.fingerprint = batches.samples, batches.dataset, batches.fingerprint
 
     def __getitem__(self, rows: np.ndarray) -> Any:
-        rows = rows.copy() if self._subset is None else self._subset[rows]
-        if self._columns is None:
-            return (self._collate or default_collate)(self._fetch(rows.tolist()))
-        index = torch.from_numpy(rows)
-        parts = [column.index_select(0, index) for column in self._columns]
-        for place, dtype in self._casts:
-            parts[place] = parts[place].to(dtype)
-        if self._collate:
-            return self._collate([self._shaped(sample) for sample in zip(*parts, strict=True)])
-        return self._shaped(parts)
+        return self.batches[rows]
+
+    def split(self, rows: np.ndarray | None, size: int) -> Iterable[Rows]:
+        rows = np.arange(self.samples) if rows is None else rows
+        parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+        return self._source.in_turn(parts) if self._source and self._source.processes else parts
+
+
+class _Fixed:
+    """Batches that are taken whole, since rows from several might not fit together. Their rows count on."""
+
+    has_rows = False
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        at: Callable[[Sequence[int]], Iterator[Batch]],
+        fingerprint: Callable[[], str],
+        dataset: Any = None,
+    ) -> None:
+        self._ends, self._at, self.fingerprint, self.dataset = np.cumsum(sizes), at, fingerprint, dataset
+        self.samples = sum(sizes)
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        return next(self._at([int(self._ends.searchsorted(rows[0], "right"))])).make()
+
+    def split(self, rows: np.ndarray | None, size: int) -> Iterable[Rows]:
+        batches = len(self._ends)
+        wanted = batches if rows is None else -(-len(rows) * batches // self.samples)
+        return self._at([place * batches // wanted for place in range(wanted)])
+
+
+def _as_drawn(source: Source, epoch: list[np.ndarray], size_of: Callable[[np.ndarray], int]) -> _Fixed:
+    def fingerprint() -> str:
+        return digest([len(epoch), epoch[:_DIGESTED_DRAWS], repeatable_digest(lambda: source.load(epoch[0], 0))])
+
+    def at(places: Sequence[int]) -> Iterator[Batch]:
+        return source.in_turn([epoch[place] for place in places], size_of)
+
+    return _Fixed(list(map(size_of, epoch)), at, fingerprint, source.dataset)
+
+
+class _Streamed:
+    """Test data, which each evaluation reads from its start. It reads a copy, since a stream may keep its place."""
+
+    has_rows = False
+    samples = 2**31  # at most; only a brief evaluation asks for a number of rows
+
+    def __init__(self, stream: Any, collate_fn: Callable[[Any], Any] | None) -> None:
+        self._stream, self._collate_fn = stream, collate_fn
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        raise AssertionError("a stream's batches come with their rows")
+
+    def split(self, rows: np.ndarray | None, size: int) -> Iterable[Rows]:
+        batches = batches_of_stream(copy.copy(self._stream), size, self._collate_fn)
+        return itertools.islice(batches, None if rows is None else -(-len(rows) // size))
 
     def fingerprint(self) -> str:
-        if self._columns is not None:
-            return digest([self._subset, *map(to_array, self._columns)])
-        rows = np.unique(np.linspace(0, self.samples - 1, _FINGERPRINT_SAMPLES).astype(np.int64))
-        rows = rows if self._subset is None else self._subset[rows]
-        first, second = (self._seeded_digest(rows.tolist()) for _ in range(2))
-        # A Dataset with a generator of its own never repeats a sample, which is no sign of other data.
-        return digest([self.samples, self._subset, first if first == second else None])
-
-    def labels(self) -> np.ndarray:
-        targets = getattr(self._data, "targets", None)
-        if targets is None and self._columns is not None:
-            targets = _label_of(self._shaped(self._columns))
-        elif targets is None:
-            targets = [_label_of(self._data[row]) for row in range(len(self._data))]
-        try:
-            labels = np.asarray(to_arrays(targets)).reshape(len(targets))
-        except (TypeError, ValueError):
-            raise InputError("a partition by label needs one label for each sample") from None
-        return labels if self._subset is None else labels[self._subset]
-
-    def _shaped(self, parts: Any) -> Any:
-        if self._keys:
-            return dict(zip(self._keys, parts, strict=True))
-        return parts[0] if self._bare else self._named(parts) if self._named else parts
-
-    def _fetch(self, rows: list[int]) -> list[Any]:
-        if getattr(self._data, "__getitems__", None):
-            return self._data.__getitems__(rows)
-        return [self._data[row] for row in rows]
-
-    def _seeded_digest(self, rows: list[int]) -> str:
-        with global_generators_kept(), torch.random.fork_rng(devices=[]):
-            seed_global_generators(0)
-            torch.default_generator.manual_seed(0)
-            return digest(to_arrays(self._fetch(rows)))
-
-
-def _as_tensor(column: torch.Tensor | np.ndarray) -> torch.Tensor:
-    if isinstance(column, torch.Tensor):
-        return column.detach().cpu()
-    if column.dtype.kind in "OSU":
-        raise InputError(f"an array of {column.dtype} cannot become a tensor; use a Dataset and a collate_fn")
-    with warnings.catch_warnings(action="ignore"):  # that the array is read-only; it is only read
-        return to_tensor(column.copy() if min(column.strides) < 0 else column)
-
-
-def _label_of(sample: Any) -> Any:
-    if isinstance(sample, Mapping):
-        return next((sample[key] for key in ("label", "labels", "target") if key in sample), None)
-    return sample[-1] if isinstance(sample, list | tuple) else None
+        with seeded(0):
+            if (first := next(iter(self.split(None, 1)), None)) is None:
+                raise InputError("test_data is empty")
+            return digest(to_arrays(batch_of(self, first)))

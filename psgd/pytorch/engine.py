@@ -1,7 +1,7 @@
 """A torch problem's gradients: by autograd, or by a layer stack where one can stand in for it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -11,14 +11,14 @@ from torch import nn
 
 from psgd.core.layout import Vector
 from psgd.core.objective import Engine, JobProgress
-from psgd.core.sampling import evaluation_rows
+from psgd.core.sampling import Rows, evaluation_rows, numbers_of
 from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.pytorch import faster_kernels
 from psgd.pytorch.before_job import BeforeJob
 from psgd.pytorch.binding import CPU, Binding, lent
 from psgd.pytorch.counting import Count
-from psgd.pytorch.data import TorchData
+from psgd.pytorch.data import TorchData, batch_of
 from psgd.pytorch.evaluation import Evaluation
 from psgd.pytorch.lookups import Lookups
 from psgd.pytorch.loss import Loss
@@ -46,7 +46,7 @@ class TorchEngine(Engine):
         self._loss = Loss(problem, counts_rows=options.format_version == 1)
         if place is not None and options.device == "cuda":
             self._loss.device = _gpu(place)
-        self.device, self.evaluation_batch = str(self._loss.device), min(options.batch_size, data.samples)
+        self.device, self.evaluation_batch = str(self._loss.device), max(1, min(options.batch_size, data.samples))
         self._takes_shortcuts = place is not None and self._loss.device is CPU
         self._is_counting = options.aggregate > 1 and not options.steps_locally  # only then has a job's count a use
         self._stack: LayerStack | None = None
@@ -65,7 +65,7 @@ class TorchEngine(Engine):
     def bound(self, read: Vector, result: Vector) -> Iterator[None]:
         model, problem = self._model, self._problem
         criterion = problem.loss_fn if isinstance(problem.loss_fn, nn.Module) else nn.Module()
-        self.before_job = before_job = BeforeJob(problem, self._data.owners()) if problem.before_job else None
+        self.before_job = before_job = BeforeJob(problem, self._data) if problem.before_job else None
         with (
             for_training(model),
             lent(model),
@@ -84,7 +84,7 @@ class TorchEngine(Engine):
                 may_record = self._takes_shortcuts and not (self._state.flat.tables or before_job)
                 self._stack = self._layer_stack() if may_record else None
                 self._has_faster_kernels = self._takes_shortcuts and self._gains_by_faster_kernels()
-                runs_users_code = not self._data.train.is_plain or bool(problem.metrics or problem.evaluate)
+                runs_users_code = not self._data.is_plain or bool(problem.metrics or problem.evaluate)
                 self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
                 self._state.fixed.note()
                 if tables := list(self._state.flat.tables.values()):
@@ -119,31 +119,32 @@ class TorchEngine(Engine):
         if self._loss.device is not CPU:
             torch.cuda.manual_seed(seed)
 
-    def gradient(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+    def gradient(self, rows: Rows, rng: np.random.Generator) -> float:
         if self.lookups is None:
             return self._gradient(rows)
         with self.lookups:
             return self._gradient(rows)
 
-    def _gradient(self, rows: np.ndarray) -> float:
+    def _gradient(self, rows: Rows) -> float:
         if self._evaluation:
             loss, self._count = self._evaluation.gradient(self._data.train, rows)
         else:
-            loss = self._job(self._data.train[rows], len(rows))
+            loss = self._job(batch_of(self._data.train, rows), len(rows))
             if self._is_counting:
                 self._result.count[:] = self._count.weight
-        if not math.isfinite(loss):
-            self._blame_the_data(rows)
+        if not math.isfinite(loss) and self._data.train.has_rows and (numbers := numbers_of(rows)) is not None:
+            self._blame_the_data(numbers)
         return loss
 
-    def count(self, rows: np.ndarray) -> float:
+    def batches_of(self, rows: np.ndarray) -> Iterable[Rows]:
+        return self._data.train.split(rows, self.evaluation_batch)
+
+    def count(self, rows: Rows) -> float:
         return self._count.weight
 
     def measure(self, rows: np.ndarray, briefly: bool) -> Mapping[str, float]:
         assert self._evaluation
-        test_rows = evaluation_rows(
-            self._data.test.samples if self._data.test else 0, len(rows) if briefly else "all", 0
-        )
+        test_rows = evaluation_rows(self._data.test.samples, len(rows), 0) if briefly and self._data.test else None
         with self.lookups or nullcontext():
             return self._evaluation.metrics(self._data.train, rows, self._data.test, test_rows)
 

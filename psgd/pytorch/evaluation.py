@@ -14,9 +14,10 @@ import torch
 from torch import nn
 
 from psgd.core.metrics import checked_metrics
+from psgd.core.sampling import Rows, numbers_of
 from psgd.pytorch.binding import Binding
 from psgd.pytorch.counting import Count
-from psgd.pytorch.data import Batches
+from psgd.pytorch.data import Part, batch_of
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.tensors import to_arrays
 
@@ -43,10 +44,10 @@ class Evaluation:
         self._has_eval_loss = False
         self._backward_fits: bool | None = None
 
-    def gradient(self, data: Batches, rows: np.ndarray) -> tuple[float, Count]:
+    def gradient(self, data: Part, rows: Rows) -> tuple[float, Count]:
         """The loss of these rows, with their gradient in the result."""
         if self._backward_fits is None:
-            self._backward_fits = self._fits_in_a_jobs_memory(data[rows])
+            self._backward_fits = self._fits_in_a_jobs_memory(batch_of(data, rows))
         if self._backward_fits:
             with suppress(Exception):  # a fault that is not eval mode's comes up again just below
                 return self._in_eval_mode(self._job, data, rows)
@@ -57,7 +58,7 @@ class Evaluation:
         return trained
 
     def metrics(
-        self, train: Batches, rows: np.ndarray, test: Batches | None, test_rows: np.ndarray
+        self, train: Part, rows: np.ndarray, test: Part | None, test_rows: np.ndarray | None
     ) -> dict[str, float]:
         """Without test data, the metrics are taken on these rows of the training data."""
         problem, found = self._loss.problem, {}
@@ -69,21 +70,24 @@ class Evaluation:
             own = _with_grad_if_needed(functools.partial(problem.evaluate, problem.model)) if problem.evaluate else {}
         return found | checked_metrics("evaluate()", to_arrays(own))
 
-    def _in_eval_mode(self, step: Job, data: Batches, rows: np.ndarray) -> tuple[float, Count]:
+    def _in_eval_mode(self, step: Job, data: Part, rows: Rows) -> tuple[float, Count]:
         found = self._on_batch(step, data, rows)
         self._has_eval_loss = True
         return found
 
-    def _on_batch(self, step: Job, data: Batches, rows: np.ndarray) -> tuple[float, Count]:
+    def _on_batch(self, step: Job, data: Part, rows: Rows) -> tuple[float, Count]:
         """A model may take full batches only, as under drop_last. It then gets a short one's rows repeated."""
         self._binding.undo_pass()
-        if len(rows) == self._size:
-            return step(data[rows], len(rows))
-        with suppress(Exception):
-            return step(data[rows], len(rows))
+        short = self._numbers_if_short(data, rows)
+        with suppress(*() if short is None else (Exception,)):
+            return step(batch_of(data, rows), len(rows))
+        assert short is not None
         self._binding.undo_pass()
-        value, count = step(data[np.resize(rows, self._size)], self._size)
+        value, count = step(data[np.resize(short, self._size)], self._size)
         return value, Count(*(figure * len(rows) / self._size for figure in count))
+
+    def _numbers_if_short(self, data: Part, rows: Rows) -> np.ndarray | None:
+        return numbers_of(rows) if len(rows) < self._size and data.has_rows else None
 
     def _forward(self, batch: Any, rows: int) -> tuple[float, Count, tuple[Any, Any]]:
         def forward() -> tuple[float, Count, tuple[Any, Any]]:
@@ -93,22 +97,23 @@ class Evaluation:
 
         return _with_grad_if_needed(forward)
 
-    def _means(self, data: Batches, rows: np.ndarray) -> dict[str, float]:
+    def _means(self, data: Part, rows: np.ndarray | None) -> dict[str, float]:
         totals: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # a sum and its weight
-        for start in range(0, len(rows), self._size):
-            for (means, count), times in self._terms(data, rows[start : start + self._size]):
+        for batch in data.split(rows, self._size):
+            for (means, count), times in self._terms(data, batch):
                 for name, (mean, share) in means.items():
                     if weight := times * (count.weight if name == "loss" else count.terms * share):
                         totals[name] += mean * weight, weight
         return {name: total / weight for name, (total, weight) in totals.items()}
 
-    def _terms(self, data: Batches, rows: np.ndarray) -> list[tuple[Any, float]]:
+    def _terms(self, data: Part, rows: Rows) -> list[tuple[Any, float]]:
         """A short batch that the model cannot take is filled with its first row, whose part is then taken off."""
         self._binding.undo_pass()
-        missing = self._size - len(rows)
-        with suppress(*(Exception,) if missing else ()):
-            return [(self._batch_means(data[rows], len(rows)), 1.0)]
-        filled, filling = np.append(rows, [rows[0]] * missing), np.full(self._size, rows[0])
+        short, missing = self._numbers_if_short(data, rows), self._size - len(rows)
+        with suppress(*() if short is None else (Exception,)):
+            return [(self._batch_means(batch_of(data, rows), len(rows)), 1.0)]
+        assert short is not None
+        filled, filling = np.append(short, [short[0]] * missing), np.full(self._size, short[0])
         parts = ((filled, 1.0), (filling, -missing / self._size))
         return [(self._batch_means(data[part], self._size), times) for part, times in parts]
 

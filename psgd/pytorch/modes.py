@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from psgd.core.fingerprint import digest
-from psgd.core.randomness import global_generators_kept, seed_global_generators
 from psgd.errors import InputError
 from psgd.pytorch.flat_model import sparse_weights
+from psgd.pytorch.seeding import seeded
 from psgd.pytorch.tensors import to_arrays
 
 Modes = list[tuple[nn.Module, bool]]
@@ -47,7 +47,7 @@ def _set(modes: Modes) -> None:
 @contextmanager
 def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """For a seeded pass in training mode, which leaves no trace in the generators or the buffers."""
-    with _seeded(seed), for_training(model):
+    with seeded(seed), torch.no_grad(), for_training(model):
         buffers = [(buffer, buffer.data) for buffer in model.buffers()]
         slots = [(module, dict(module._buffers)) for module in model.modules()]
         for buffer, data in buffers:
@@ -68,7 +68,7 @@ def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> No
     So do the observers of quantisation their sizes. If nothing of the kind changes, the pass leaves no trace.
     """
     if _lazy(model):
-        with _seeded(seed), in_modes(model, [(model, False)]):
+        with seeded(seed), torch.no_grad(), in_modes(model, [(model, False)]):
             forward()
     if unused := _lazy(model):
         raise InputError(f"{unused[0]} is lazy, and the first batch did not reach it; give the layer its sizes")
@@ -76,14 +76,6 @@ def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> No
     # A worker will meet an exception again and report it, unless only a GPU can run this.
     with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _set_up_state(model) != before):
         forward()
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with global_generators_kept(), torch.random.fork_rng(devices=[]), torch.no_grad():
-        seed_global_generators(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def _lazy(model: nn.Module) -> list[str]:

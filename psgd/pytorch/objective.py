@@ -1,6 +1,8 @@
 """A TorchProblem's three parts, with the memory format that suits it."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +13,7 @@ from psgd.core.objective import Objective
 from psgd.core.worker import trial_worker
 from psgd.errors import InputError
 from psgd.options.declared import Options
+from psgd.options.resolution import travels_whole
 from psgd.pytorch.data import TorchData
 from psgd.pytorch.engine import TorchEngine
 from psgd.pytorch.flat_model import FlatModel, convolution_weights
@@ -19,6 +22,7 @@ from psgd.pytorch.modes import first_pass
 from psgd.pytorch.optimizers import is_torchs_own, users_own
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.settings import present
+from psgd.pytorch.shards import Shards
 from psgd.pytorch.state import TorchState
 from psgd.pytorch.tables import find_tables
 
@@ -26,16 +30,19 @@ _TRIAL_ROWS = 2
 
 
 def torch_objective(
-    problem: TorchProblem, options: Options, settings: Mapping[str, Any] | None = None
-) -> tuple[Objective, Any, dict[str, str], dict[str, str]]:
-    """With the user's optimizer, if any; the options that this settles; and why any sparse embedding is no table.
+    problem: TorchProblem, options: Options, settings: Mapping[str, Any] | None = None, shards: Shards | None = None
+) -> tuple[Objective, Any, Options, list[str]]:
+    """With the user's optimizer, if any; the options as the problem settles them; and notices.
 
     `settings` are torch's global ones, by default as they are now. Channels-last is much faster on most
     processors. It is chosen by a trial and not by timing, so that one problem always gets one answer.
     """
     if options.format_version == 1 and (problem.buffers or problem.count):
         raise InputError("a run of format version 1 had no buffers= or count=, and cannot go on with them")
-    data, settings = TorchData(problem, digests_stored_rows=options.format_version > 1), settings or present()
+    if problem.has_own_shards and shards is None:
+        shards = Shards(problem, options).survey_all()
+    data, settings = TorchData(problem, options, shards), settings or present()
+    options = data.options
     loss = Loss(problem, counts_rows=True)
     first_pass(problem.model, lambda: loss(data.trial_batch(options.batch_size, options.seed)), options.seed)
 
@@ -57,7 +64,9 @@ def torch_objective(
         is_worth_trying = (optimizer is None or is_torchs_own(optimizer)) and convolution_weights(problem.model)
         suits = is_worth_trying and _agree(objective_in("channels_last", tables), objective_in("contiguous", tables))
         chosen = "channels_last" if suits else "contiguous"
-    return objective_in(chosen, tables), optimizer, {"memory_format": chosen, "tables": " ".join(tables)}, reasons
+    notices = [*data.notices, *itertools.starmap(travels_whole, reasons.items())]
+    options = dataclasses.replace(options, memory_format=chosen, tables=" ".join(tables))
+    return objective_in(chosen, tables), optimizer, options, notices
 
 
 def _agree(*objectives: Objective) -> bool:

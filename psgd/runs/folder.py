@@ -32,6 +32,10 @@ class RunFolder:
         self.initial_optimizer = self.path / "initial-optimizer.safetensors"
         self._lock: int | None = None
 
+    def bookmarks(self, version: int) -> Path:
+        """Where a resume from that version took up each stream."""
+        return self.path / f"streams-at-{version}.safetensors"
+
     @property
     def holds_run(self) -> bool:
         """config.json is the last file that a starting run writes."""

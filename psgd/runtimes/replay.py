@@ -16,6 +16,7 @@ from psgd.core.job import APPLIED, LOST, Job
 from psgd.core.layout import Vector
 from psgd.core.objective import Weights
 from psgd.core.server import Server
+from psgd.core.streams import Bookmark
 from psgd.core.table_server import executor_for
 from psgd.host.threads import Threads
 from psgd.runs.files import read_tree
@@ -54,6 +55,9 @@ class Replay:
                 executor = executor_for(server, self, Journal())
                 length = stage["until_version"] - server.version if "until_version" in stage else None
                 with self._local.working(), Threads().restored() as self._threads:
+                    if spec.streams and server.version:
+                        for shard, mark in enumerate(read_tree(self._run.folder.bookmarks(server.version))):
+                            spec.streams.seek(shard, Bookmark(*mark))
                     for actions in itertools.islice(stream, length):
                         executor.execute(actions)
             assert server is not None

@@ -37,6 +37,10 @@ class Simulator(Runtime):
         # What the last actions asked for.
         self._evaluation: tuple[int, dict[str, float]] | None = None
         self._wanted: Job | None = None
+        self._streams = spec.streams
+        if self._streams and coordinator.streams:
+            for shard, bookmark in enumerate(coordinator.streams.resumed):
+                self._streams.seek(shard, bookmark)
 
     def run(self, execute: Execute, tick: Tick) -> None:
         coordinator, clock, next_tick = self._coordinator, time.monotonic, 0.0
@@ -51,6 +55,8 @@ class Simulator(Runtime):
                     return
                 self._wanted = None
                 self._local.compute(job)
+                if self._streams and (news := self._streams.news(job.worker)):
+                    coordinator.heard(job.worker, news)
                 actions = coordinator.computed(job, self._now)
 
         settle(coordinator.begin())

@@ -152,8 +152,8 @@ class Estimates:
     def _at(self, x: np.ndarray, rows: np.ndarray, stream: int = 0) -> _Point:
         worker, loss, gradient = self._worker, 0.0, np.zeros(self._dimension)
         worker.read.parameters[:] = x
-        worker.sampler = Sampler([rows], max(worker.engine.evaluation_batch, _FEWEST_ROWS), "ig", self._seed)
-        for turn in range(worker.sampler.batches[0]):
+        worker.feed = Sampler([rows], max(worker.engine.evaluation_batch, _FEWEST_ROWS), "ig", self._seed)
+        for turn in range(worker.feed.batches[0]):
             samples, batch_loss = worker.compute(stream, turn, 0)
             loss += samples / len(rows) * batch_loss
             gradient += samples / len(rows) * worker.result.parameters

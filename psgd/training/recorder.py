@@ -122,6 +122,8 @@ class Recorder(Journal):
             restore_server(spec, server, writer.folder, writer.saved)
             self.coordinator.load_state(writer.saved)
             writer.saved = None
+            if streams := self.coordinator.streams:
+                files.write_tree(writer.folder.bookmarks(server.version), streams.resumed, durable=True)
         elif self._logged and spec.layout.tables and writer.earlier_config and writer.folder.initial_optimizer.exists():
             self._logged.start_from(files.read_tree(writer.folder.initial_optimizer))
         if options.checkpoint_every != "never":
@@ -200,7 +202,7 @@ class Recorder(Journal):
         coordinator, server, writer = self.coordinator, self._server, self._writer
         progress = {
             "updates": server.version,
-            "epochs": float(server.applied / server.jobs_per_epoch),
+            "epochs": coordinator.epochs if coordinator.streams else float(server.applied / server.jobs_per_epoch),
             "train_seconds": coordinator.train_seconds,
         }
         options = self._spec.options

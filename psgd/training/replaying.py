@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.probing import advice_on_hashes
-from psgd.assembly.settling import changes_since, make_spec, problem_of_run
+from psgd.assembly.settling import changes_since, make_spec, problem_of_run, shards_of
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import differences
 from psgd.core.objective import Weights
@@ -55,8 +55,10 @@ def replay(
     problem = problem_of_run(
         run, run.config["problem"] if problem is None else problem, {"data": data, "test_data": test_data}
     )
+    shards = shards_of(problem, Options(**run.config["options"]))
+    shards = shards and shards.survey_all()
     specs = [
-        make_spec(problem, None, _options_of(stage["options"], rule, optimizer), stage.get("settings"))
+        make_spec(problem, None, _options_of(stage["options"], rule, optimizer), stage.get("settings"), shards)
         for stage in run.stages
     ]
     if changed := changes_since(run.config, specs[-1], "model"):

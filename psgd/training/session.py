@@ -1,13 +1,14 @@
 """One run on one rank, from the first handshake to the weights that every rank returns."""
 
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from psgd.assembly.builders import build_server, build_worker
 from psgd.assembly.probing import advice_on_hashes, computes_otherwise
-from psgd.assembly.settling import changes_since, make_spec
+from psgd.assembly.settling import changes_since, make_spec, options_for, shards_of
 from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED
 from psgd.core.fingerprint import differences
@@ -36,7 +37,7 @@ from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
 from psgd.training.progress import Console
 from psgd.training.recorder import Recorder
-from psgd.training.setup import prepare, train_in_process
+from psgd.training.setup import prepare, settle, train_in_process
 
 Value = TypeVar("Value")
 
@@ -52,6 +53,7 @@ class Session:
         self.weights: Weights | None = None  # those that the user's model is to hold
         self._optimizer_state: Any = None
         self._has_caller = False
+        self._shards: Any = None
 
     def run_script(self, problem: Any, name: str | None, options: Mapping[str, Any], console: Console) -> Outcome:
         """Under the user's launcher, where rank 0 leads."""
@@ -62,11 +64,12 @@ class Session:
             return {key: given[key] for key in ("seed", *PROBLEM_OPTIONS) if key in given}
 
         def lead(loaded: Any) -> tuple[dict[str, Any], Outcome | None]:
-            self.spec, config, ended, self.weights = prepare(loaded, name, given, console)
+            self.spec, config, ended, self.weights = prepare(loaded, name, given, console, shards=self._shards)
             return config, ended and self._for_all(ended)
 
         def steps() -> Outcome:
             loaded = self._load_everywhere(problem, self._on_main(read_options))
+            self._survey(loaded, lambda: options_for(loaded, given).record())
             config, outcome = self._on_main(lambda: lead(loaded))
             self._world.together(lambda: None if self.is_main else self._follow(loaded, options, config))
             outcome = outcome or self._train(config)
@@ -83,8 +86,17 @@ class Session:
             if earlier := resuming.earlier_run(self.spec.options):
                 resuming.load_first_weights(earlier, self.spec)
 
+        def lead(loaded: Any) -> tuple[dict[str, Any], Outcome | None]:
+            options = self._options_of(loaded, objects, config["options"])
+            self.spec, settled, ended, _ = settle(loaded, config["problem"], options, self._watcher, self._shards)
+            return settled, ended and self._for_all(ended)
+
         def steps() -> Outcome:
             loaded = self._load_everywhere(problem, config["options"]) if isinstance(problem, str) else problem
+            if self._survey(loaded, lambda: config["options"]):
+                settled, outcome = self._on_main(lambda: lead(loaded))
+                self._world.together(lambda: None if self.is_main else self._follow(loaded, objects, settled))
+                return outcome or self._train(settled)
             self._world.together(lambda: self._follow(loaded, objects, config))
             self._on_main(take_first_weights)
             return self._train(config)
@@ -156,14 +168,30 @@ class Session:
                 os.close(descriptor)
         return loaded[0]
 
-    def _follow(self, problem: Any, objects: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """Make the leader's spec here. Of the options that are Python objects, a worker needs the optimizer at most."""
-        recorded, objects = config["options"], dict(getattr(problem, "defaults", None) or {}) | dict(objects)
+    def _survey(self, problem: Any, recorded: Callable[[], dict[str, Any]]) -> bool:
+        """Whether the workers have opened shards of their own. Every rank then has the surveys."""
+        if not getattr(problem, "has_own_shards", False) or (options := Options(**self._on_main(recorded))).in_process:
+            return False
+
+        def survey() -> list[Any]:
+            self._shards, workers = shards_of(problem, options), Topology.of(self._world.size)
+            return [pickling.dumps(self._shards.survey(shard)) for shard in workers.workers_among([self._world.rank])]
+
+        surveys = self._world.together(survey)
+        self._shards.surveys = [pickle.loads(survey) for of_rank in surveys for survey in of_rank]
+        return True
+
+    def _options_of(self, problem: Any, objects: Mapping[str, Any], recorded: Mapping[str, Any]) -> Options:
+        """Of those that are Python objects, a worker needs the optimizer at most."""
+        objects = dict(getattr(problem, "defaults", None) or {}) | dict(objects)
         needed = [*recorded] if self.is_main else ["optimizer"] * (recorded["local_steps"] > 1)
-        options = Options(
-            **recorded | {key: objects[key] for key in needed if key in objects and is_object(recorded[key])}
-        )
-        self.spec = make_spec(problem, config["problem"], options, config["settings"])
+        given = {key: objects[key] for key in needed if key in objects and is_object(recorded[key])}
+        return Options(**{**recorded, **given})
+
+    def _follow(self, problem: Any, objects: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """Make the leader's spec here."""
+        options = self._options_of(problem, objects, config["options"])
+        self.spec = make_spec(problem, config["problem"], options, config["settings"], self._shards)
         changed = changes_since(config, self.spec, "model")
         if changed := changed or differences(config["structure"], self.spec.objective.state.structure()):
             raise InputError(f"the ranks' models differ, first at {changed[0]}")
@@ -200,8 +228,7 @@ class Session:
                 outcome = self._serve(link, links, roles.pop(), config | {"ranks": ranks})
                 world.broadcast((self._for_all(outcome), PROCESS.absent))
                 return outcome
-            index, times = spec.topology.worker_at(world.rank), spec.worker_times(world.rank)
-            worker_loop.work(world, link, roles.pop(), index, times and times(index))
+            worker_loop.work(world, link, roles.pop(), spec)
             outcome, PROCESS.absent = world.receive(0)
             return outcome
 

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.probing import take_probe
-from psgd.assembly.settling import check_spec, make_spec, options_for
+from psgd.assembly.settling import check_spec, make_spec, options_for, shards_of
 from psgd.assembly.spec import Spec
 from psgd.core.objective import Weights
 from psgd.errors import WriteFailed
 from psgd.host import provenance
 from psgd.host.threads import Threads, allowed_cores, explicit_threads
+from psgd.options.declared import Options
 from psgd.runtimes.in_process import LocalWorker
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.simulated import simulated_links, simulator_for
@@ -34,23 +35,39 @@ def prepare(
     given: Mapping[str, Any],
     console: Console,
     needs_ranks: Callable[[], None] = lambda: None,
+    shards: Any = None,
 ) -> Prepared:
     """Whatever is wrong with the options or the problem is raised here, before anything starts.
 
-    `needs_ranks` is called, if the run does, before the problem is first used.
+    `needs_ranks` is called, if the run does, before the problem is first used. If those ranks have yet to survey their
+    `shards`, the config has only the options, and rank 0 will `settle` the rest.
     """
     options = options_for(problem, given)
     earlier = resuming.earlier_run(options)
-    if not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
+    unseen = None if shards or options.in_process else shards_of(problem, options)
+    if unseen or not (options.in_process or (earlier and resuming.adds_nothing(earlier, options))):
         needs_ranks()
-    check_spec(spec := make_spec(problem, name, options))
+    if unseen:
+        spec = make_spec(problem, name, options, shards=unseen)
+        config = {"problem": spec.name, "options": options.record(), "settings": spec.objective.settings}
+        prepared = Prepared(spec, config, None, spec.objective.state.copy_of_weights() if earlier else None)
+    else:
+        prepared = settle(problem, name, options, console, shards)
+    fingerprint = prepared.config.get("data") or prepared.spec.objective.data.fingerprint()
+    console.callback = console.callback and GuardedCallback(console.callback, prepared.spec, fingerprint)
+    return prepared
+
+
+def settle(problem: Any, name: str | None, options: Options, watcher: Watcher, shards: Any) -> Prepared:
+    earlier = resuming.earlier_run(options)
+    check_spec(spec := make_spec(problem, name, options, shards=shards))
     for notice in spec.notices:
-        console.notice(notice)
+        watcher.notice(notice)
     data, state = spec.objective.data, spec.objective.state
     config: dict[str, Any] = {
         "problem": spec.name,
         "options": spec.options.record(),
-        "samples": data.samples,
+        "samples": None if spec.streams else sum(spec.feed.sizes),
         "total_updates": spec.budget.total_updates(),
         "data": data.fingerprint(),
         "model": spec.layout.describe(),
@@ -58,12 +75,11 @@ def prepare(
         "settings": spec.objective.settings,
         "libraries": spec.libraries(),
     }
-    console.callback = console.callback and GuardedCallback(console.callback, spec, config["data"])
     if not earlier:
         return Prepared(spec, config | {"probe": take_probe(spec)}, None, None)
     before = state.copy_of_weights()
     try:
-        ended = resuming.take_up(earlier, spec, config, console)
+        ended = resuming.take_up(earlier, spec, config, watcher)
     except BaseException:
         state.load(before)
         raise

@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import tempfile
 import threading
 import time
 
@@ -15,6 +16,7 @@ import psgd
 from psgd.core import time_sheet
 from psgd.runtimes.mpi import channel
 from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
+from tests.pytorch.tallies import COUNTING, Away, Bookmarked, Noisy, counts, tally_problem, unequal
 from tests.support import Counting, Line, Ones, applied, audit
 
 pytestmark = pytest.mark.mpi(min_size=5)
@@ -97,6 +99,34 @@ def test_an_average_the_best_weights_a_built_scheduler_and_before_job_on_ranks(t
         problem.model.eval().load_state_dict({name: torch.tensor(array) for name, array in run.best_weights.items()})
         loss = problem.loss_fn(problem.model(problem.test_data[:][0]), problem.test_data[:][1])
         assert loss.item() == pytest.approx(run.metrics.test_loss.min(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("transport", "options"), [("auto", {}), ("mixed", {"pipeline": "on", "local_steps": 2})])
+def test_workers_are_promised_their_jobs_and_load_them_early(train, transport, options, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")  # a DataLoader hangs if its socket's path is too long
+
+    def problem(kind, **settings):
+        return tally_problem(torch.utils.data.DataLoader(kind(96), 2, True, num_workers=1, **settings))
+
+    options = options | COUNTING | {"eval_every": "never"}
+    away = counts(train(problem(Away, worker_init_fn=Away.move_in), transport, epochs=4, worker_time=0.002, **options))
+    assert sum(away) == 4 * 96 and away[96] < 50  # only a job that was taken over at the end is loaded on the spot
+    first = train(problem(Noisy), transport, seconds=0.05, epochs=3, worker_time=0.01, **options)
+    run = train(problem(Noisy), transport, epochs=3, out=first.path, resume=True, **options)
+    assert first.summary["epochs"] < 3 and counts(run)[:96] == [3] * 96
+    assert not run.is_main or psgd.replay(run, problem(Noisy)).identical
+
+
+@pytest.mark.parametrize(("transport", "options"), [("auto", {}), ("mixed", {"pipeline": "on"})])
+def test_each_worker_opens_its_own_stream_and_no_other_rank_does(train, rank, transport, options):
+    opened, opener = set(), unequal(Bookmarked, (0, 3, 20, 23, 100))
+    problem = tally_problem(lambda shard, shards: opened.add(shard) or opener(shard, shards))
+    Bookmarked.loaded.clear()
+    first = train(problem, transport, batch_size=1, epochs=1, updates=70, **options | COUNTING)
+    run = train(problem, transport, epochs=2, out=first.path, resume=True)
+    assert counts(run) == [2] * 100 and opened == ({rank - 1} if rank else set())
+    assert rank != 4 or Bookmarked.loaded == [32]
+    assert not run.is_main or psgd.replay(run, problem).identical
 
 
 def test_little_more_than_the_touched_rows_crosses_a_link(train):

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from psgd.assembly.settling import checked_spec
 from psgd.core.layout import Layout, Segment
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import COMPUTE
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer, SharedMemoryWorker
 from psgd.runtimes.mpi.worker_loop import work
+from tests.support import Line
 
 pytestmark = pytest.mark.mpi
 
@@ -22,4 +24,4 @@ def test_a_worker_whose_server_dies_during_its_job_aborts_as_failed(monkeypatch)
     server.send(0, COMPUTE)
     worker = SimpleNamespace(compute=lambda *job: server.close() or (1, 0.0))
     with closing(SharedMemoryWorker(server.invitation, layout, 0)) as link, pytest.raises(SystemExit, match="with 1"):
-        work(SimpleNamespace(rank=1), link, worker, 0, None)
+        work(SimpleNamespace(rank=1), link, worker, checked_spec(Line(), {}))

@@ -94,8 +94,10 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ({"train_data": DataLoader(DATA)}, "pass loader.dataset"),
-        ({"train_data": Stream()}, "__len__ and __getitem__"),
+        ({"train_data": Stream()}, "every worker would read all of it"),
+        ({"train_data": DataLoader(Stream())}, "every worker would read all of it"),
+        ({"train_data": lambda: DATA}, "two arguments"),
+        ({"test_data": iter(DATA)}, "only once"),
         ({"train_data": None}, "must be a Dataset"),
         ({"train_data": []}, "is empty"),
         ({"train_data": (IMAGES, LABELS[1:])}, "differ in length"),

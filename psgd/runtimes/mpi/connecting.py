@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
+from psgd.core.job import NO_JOBS
 from psgd.core.layout import Fetch
 from psgd.core.time_sheet import Links
 from psgd.errors import InputError
@@ -101,9 +102,9 @@ class MixedServer:
 
     def send(
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
-        coded: np.ndarray | None = None,
+        coded: np.ndarray | None = None, coming: range = NO_JOBS,
     ) -> None:  # fmt: skip
-        self._end_of(slot).send(slot, kind, number, turn, grant, coded)
+        self._end_of(slot).send(slot, kind, number, turn, grant, coded, coming)
 
     def answer(self, slot: int, fetch: Fetch) -> None:
         self._end_of(slot).answer(slot, fetch)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
+from psgd.core.job import NO_JOBS
 from psgd.core.layout import Fetch, Vector
 from psgd.core.time_sheet import Traffic
 from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.channel import Cargo, Channel
 from psgd.runtimes.mpi.patience import Patience
 from psgd.runtimes.mpi.process import MPI, PROCESS
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NO_GRANT, ORDER, REPLY, RESULT, Reply
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NEWS, NO_GRANT, ORDER, REPLY, RESULT, Reply
 
 
 class MessageServer:
@@ -50,14 +51,14 @@ class MessageServer:
 
     def send(
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
-        coded: np.ndarray | None = None,
+        coded: np.ndarray | None = None, coming: range = NO_JOBS,
     ) -> None:  # fmt: skip
         place = self._places[slot]
         channel, cargo = self._channels[place], self._cargo(slot, kind, coded)
         self._sent_at[slot] = time.perf_counter()
         try:
             channel.has_sent_all()  # which lets go of the sends that are complete
-            self.traffic.sent += channel.send((kind, number, turn, grant, slot), cargo)
+            self.traffic.sent += channel.send((kind, number, turn, grant, slot, coming.start, coming.stop), cargo)
             self._moving.add(channel)
             if kind in (COMPUTE, EVALUATE):
                 self._unanswered[place] += 1
@@ -77,7 +78,7 @@ class MessageServer:
                     self._moving.add(channel)
                     self.patience.reset()
                     continue
-                self._unanswered[place] -= step[1] != FETCH
+                self._unanswered[place] -= step[1] not in (FETCH, NEWS)
                 self._parcels[step[0]] = channel.parcel
                 replies.append(self._taken(step[:-2], channel.nbytes))
                 if self._unanswered[place]:

@@ -10,21 +10,24 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from psgd.core.job import NO_JOBS
 from psgd.core.layout import Fetch, Vector, Wanted
 from psgd.core.time_sheet import Traffic
 
 Value = TypeVar("Value")
 
-# Orders, as (kind, job number, turn, grant, slot). Under hogwild a grant is the step size with which the worker first
-# writes its last result. WRITE is the order for a grant that has no other to ride with. HOLD, which has no answer,
-# brings the weights that coded reads start from. ROWS answers a FETCH.
+# Orders, as (kind, job number, turn, grant, slot, and the first and the end of the numbers that are `coming`). Under
+# hogwild a grant is the step size with which the worker first writes its last result. WRITE is the order for a grant
+# that has no other to ride with. ROWS answers a FETCH. Two have no answer: HOLD brings the weights that coded reads
+# start from, and SEEK announces a stream's bookmark on the World.
 NO_GRANT = -1.0
-COMPUTE, EVALUATE, WRITE, STOP, HOLD, ROWS = range(6)
-ORDER = struct.Struct("qqqdq")
+COMPUTE, EVALUATE, WRITE, STOP, HOLD, ROWS, SEEK = range(7)
+ORDER = struct.Struct("qqqdqqq")
 
-# Replies, as (slot, kind, samples, loss, seconds, early); the last two are as in a `Job`. METRICS and FAILURE announce
-# a Python object on the World. FETCH asks for rows of tables in the midst of an order, and is not its answer.
-RESULT, METRICS, FAILURE, WRITTEN, FETCH = range(5)
+# Replies, as (slot, kind, samples, loss, seconds, early); the last two are as in a `Job`. METRICS, FAILURE and NEWS
+# announce a Python object on the World. Two come in the midst of an order, and are not its answer: FETCH asks for rows
+# of tables, and NEWS is of a stream.
+RESULT, METRICS, FAILURE, WRITTEN, FETCH, NEWS = range(6)
 REPLY = struct.Struct("qqqddd")
 
 Reply = tuple[int, int, int, float, float, float]
@@ -39,7 +42,7 @@ class ServerEnd(Protocol):
 
     def send(
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
-        coded: np.ndarray | None = None,
+        coded: np.ndarray | None = None, coming: range = NO_JOBS,
     ) -> None:  # fmt: skip
         """Across a link, `coded` travels in place of the read's values."""
 

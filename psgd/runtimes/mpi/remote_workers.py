@@ -24,8 +24,10 @@ from psgd.runtimes.mpi.protocol import (
     FETCH,
     HOLD,
     METRICS,
+    NEWS,
     NO_GRANT,
     RESULT,
+    SEEK,
     STOP,
     WRITE,
     WRITTEN,
@@ -71,6 +73,9 @@ class RemoteWorkers(Runtime):
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
         coordinator, next_tick = self._coordinator, 0.0
+        for worker, bookmark in enumerate(coordinator.streams.resumed if coordinator.streams else ()):
+            self._link.send(worker, SEEK)
+            self._world.broadcast(bookmark, to=[self._rank_of(worker)])
         self._start_clock()
         execute(coordinator.begin())
         # The first evaluation comes before the clock starts, so that all workers start level.
@@ -105,11 +110,11 @@ class RemoteWorkers(Runtime):
         began = time.monotonic()
         while patience and time.monotonic() - began < max(patience.values()):
             for slot, kind, *_ in self._link.receive(TICK):
-                if kind in (METRICS, FAILURE):
+                if kind in (METRICS, FAILURE, NEWS):
                     self._world.receive(self._rank_of(slot % self._workers))
                 if kind == FETCH:
                     self._answer(slot)
-                elif kind != WRITTEN:
+                elif kind not in (WRITTEN, NEWS):
                     patience.pop(slot, None)
         return {self._rank_of(slot % self._workers) for slot in patience}
 
@@ -120,7 +125,7 @@ class RemoteWorkers(Runtime):
         slot = job.slot
         self._busy[slot] = job
         self._link.reads[slot].raw[:] = self._x.raw
-        self._link.send(slot, COMPUTE, job.number, job.turn)
+        self._link.send(slot, COMPUTE, job.number, job.turn, coming=job.coming)
 
     def compute(self, job: Job) -> None:
         raise AssertionError("a real job is computed before it arrives")
@@ -163,6 +168,10 @@ class RemoteWorkers(Runtime):
                 self._take_object(execute, slot, kind, now, seconds)
             elif kind == FETCH:
                 self._answer(slot)
+                continue
+            elif kind == NEWS:
+                worker = slot % self._workers
+                self._coordinator.heard(worker, self._world.receive(self._rank_of(worker)))
                 continue
             if self._overdue and self._overdue.pop(slot, None) is not None:
                 self._deadlines.answered_late(slot % self._workers)
@@ -232,7 +241,7 @@ class CodedReads(RemoteWorkers):
         self._busy[job.slot], read = job, self._link.reads[job.slot]
         read.raw[:] = self._x.raw
         change = self._copies.read(job.worker, job.read_version, read.values, self._rooms[job.slot])
-        self._link.send(job.slot, COMPUTE, job.number, job.turn, coded=change)
+        self._link.send(job.slot, COMPUTE, job.number, job.turn, coded=change, coming=job.coming)
 
 
 class InconsistentReads(RemoteWorkers):
@@ -268,7 +277,7 @@ class InconsistentReads(RemoteWorkers):
             target[:] = source
             versions.append(self._server.version)
         self._busy[worker], job.block_versions = job, versions
-        self._link.send(worker, COMPUTE, job.number, job.turn)
+        self._link.send(worker, COMPUTE, job.number, job.turn, coming=job.coming)
 
 
 class SharedReads(RemoteWorkers):
@@ -284,7 +293,8 @@ class SharedReads(RemoteWorkers):
 
     def read(self, job: Job) -> None:
         self._busy[job.worker] = job
-        self._link.send(job.worker, COMPUTE, job.number, job.turn, self._grants.unsent.pop(job.worker, NO_GRANT))
+        grant = self._grants.unsent.pop(job.worker, NO_GRANT)
+        self._link.send(job.worker, COMPUTE, job.number, job.turn, grant, coming=job.coming)
 
     def evaluate(self, version: int, slot: int | None) -> None:
         self.finish_writes()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
+from psgd.core.job import NO_JOBS
 from psgd.core.layout import ALIGNMENT, Fetch, Layout, Vector, Wanted, aligned
 from psgd.core.time_sheet import Traffic
 from psgd.host.affinity import SharedCore
@@ -101,9 +102,9 @@ class SharedMemoryServer:
 
     def send(
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,
-        coded: np.ndarray | None = None,
+        coded: np.ndarray | None = None, coming: range = NO_JOBS,
     ) -> None:  # fmt: skip
-        os.write(self._orders[slot], ORDER.pack(kind, number, turn, grant, slot))
+        os.write(self._orders[slot], ORDER.pack(kind, number, turn, grant, slot, coming.start, coming.stop))
 
     def answer(self, slot: int, fetch: Fetch) -> None:
         room = self.region.parcels[slot]
@@ -194,7 +195,7 @@ class SharedMemoryWorker:
 
     def _write_and_read(self, iterate: Vector, words: tuple[Any, ...]) -> tuple[Any, ...]:
         """Hogwild: both while other workers may be writing."""
-        kind, _, _, grant, _ = words
+        kind, grant = words[0], words[3]
         if grant != NO_GRANT:
             add_scaled(iterate.values, -grant, self.result.values)
             self._writes[0] += 1
@@ -216,7 +217,7 @@ class TwoSlotWorker(SharedMemoryWorker):
 
     def receive(self) -> tuple[Any, ...]:
         words = super().receive()
-        self._slot = words[-1]
+        self._slot = words[4]
         self.read.raw[:] = self._region.reads[self._slot].raw
         return words
 
