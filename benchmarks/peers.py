@@ -2,7 +2,7 @@
 
 serial    a plain loop in one process
 hogwild   processes that step one model in shared memory, with no bound and no record
-ddp       DistributedDataParallel on gloo
+ddp       DistributedDataParallel on gloo, or on NCCL where each worker has a GPU
 rpc       a parameter server on torch.distributed.rpc; one call a step carries one flat tensor each way
 ceiling   workers that compute gradients and neither send nor apply them
 """
@@ -38,6 +38,7 @@ class Trial:
     seed: int = 0
     adam: bool = False
     channels_last: bool = False
+    device: str = "cpu"
     step_seconds: tuple[float, ...] = ()  # emulated compute, for each worker
     snapshots: str | None = None  # a folder where rank 0 saves the model as it goes
 
@@ -83,12 +84,19 @@ def _process(rank: int, trial: Trial, shared: Any, meeting: str, barrier: Any, r
     workload = _workload(trial)
     model = workload.model if shared is None else shared
     torch.manual_seed(1000 * trial.seed + rank)
+    if trial.device == "cuda":
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        model.cuda()
     if trial.peer == "rpc":
         _served["x"] = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         options = rpc.TensorPipeRpcBackendOptions(init_method=meeting)
         rpc.init_rpc(str(rank), rank=rank, world_size=trial.workers + 1, rpc_backend_options=options)
     elif trial.peer == "ddp":
-        dist.init_process_group("gloo", meeting, rank=rank, world_size=trial.workers)
+        has_own_gpu = trial.device == "cuda" and trial.workers <= torch.cuda.device_count()
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", meeting, rank=rank, world_size=trial.workers
+        )
     if rank < trial.workers:
         rates[rank] = _time(_stepper(rank, trial, workload, model), rank, trial, model, barrier)
         barrier.wait()
@@ -116,6 +124,8 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
             optimizer.param_groups[0]["lr"] = trial.lr * min(1, (done + 1) / trial.warm_up)
         began = time.perf_counter()
         inputs, targets = next(batches)
+        if trial.device == "cuda":
+            inputs, targets = inputs.cuda(), targets.cuda()
         for parameter in parameters:
             parameter.grad = None
         loss = workload.loss(forward(inputs), targets)
@@ -123,6 +133,8 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
             time.sleep(max(0.0, began + trial.step_seconds[rank] - time.perf_counter()))
         loss.backward()
         update()
+        if trial.device == "cuda":  # as psgd does, and so that the clock sees the work
+            loss.item()
 
     return step
 

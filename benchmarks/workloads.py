@@ -37,25 +37,59 @@ def mlp() -> Workload:
     return Workload(student, nn.MSELoss(), TensorDataset(inputs, teacher(inputs).detach()), 32)
 
 
-class _OwnClass(nn.Module):
+def own_loss() -> Workload:
+    """`mlp` under a loss function of the user's."""
+    return mlp()._replace(loss=lambda outputs, targets: functional.mse_loss(outputs, targets))
+
+
+class _Skipping(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.fc1, self.fc2 = nn.Linear(400, 100), nn.Linear(100, 50)
-        self.fc3, self.fc4 = nn.Linear(50, 20), nn.Linear(20, 10)
+        self.first, self.last = nn.Linear(400, 64), nn.Linear(64, 10)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU()) for _ in range(3))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = torch.tanh(self.fc1(x.view(-1, 400)))
-        x = torch.tanh(self.fc2(x))
-        return self.fc4(torch.tanh(self.fc3(x)))
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x)
 
 
-def own_class() -> Workload:
-    return mlp()._replace(model=_OwnClass())
+def skips() -> Workload:
+    """39,178 parameters, with skip connections and LayerNorm."""
+    return mlp()._replace(model=_Skipping())
 
 
-def own_loss() -> Workload:
-    """`mlp` under a loss function of the user's, which psgd leaves to autograd."""
-    return mlp()._replace(loss=lambda outputs, targets: functional.mse_loss(outputs, targets))
+def separable() -> Workload:
+    """Depthwise-separable convolutions with GroupNorm, on random 32×32 images. Nothing was tuned to it."""
+    layers: list[nn.Module] = [nn.Conv2d(3, 24, 3, 2, 1)]
+    for inputs, outputs in ((24, 48), (48, 96), (96, 96)):
+        layers += [nn.Conv2d(inputs, inputs, 3, outputs // inputs, 1, groups=inputs), nn.GroupNorm(4, inputs)]
+        layers += [nn.SiLU(), nn.Conv2d(inputs, outputs, 1), nn.SiLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10))
+    data = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,)))
+    return Workload(model, nn.CrossEntropyLoss(), data, 32)
+
+
+class _Variational(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder, self.decoder = _dense(784, 400, 40, activation=nn.ReLU), _dense(20, 400, 784, activation=nn.ReLU)
+
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        mean, log_variance = self.encoder(pixels).chunk(2, 1)
+        divergence = (mean.square() + log_variance.exp() - log_variance - 1).mean() / 2
+        return self.decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp()), divergence
+
+
+def _evidence_loss(outputs: Any, pixels: torch.Tensor) -> torch.Tensor:
+    return functional.binary_cross_entropy_with_logits(outputs[0], pixels) + outputs[1] / 40
+
+
+def vae() -> Workload:
+    """A variational autoencoder of 652,824 parameters. Nothing was tuned to it."""
+    pixels = torch.rand(10_000, 784)
+    return Workload(_Variational(), _evidence_loss, TensorDataset(pixels, pixels), 128)
 
 
 def lenet() -> Workload:
@@ -192,7 +226,8 @@ def clicks() -> Workload:
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make for make in (mlp, own_class, own_loss, lenet, transformer, lstm, wide, resnet, dataset, clicks)
+    make.__name__: make
+    for make in (mlp, own_loss, skips, separable, vae, lenet, transformer, lstm, wide, resnet, dataset, clicks)
 } | {f"ratings-{name}": functools.partial(ratings, 10**power) for name, power in (("10k", 4), ("1m", 6), ("10m", 7))}
 
 

@@ -16,4 +16,4 @@ def compiled(function: Callable[..., Any], **settings: Any) -> Callable[..., Any
 
 def vectorised(function: Callable[..., Any]) -> Callable[..., Any]:
     """Its sums may be reordered to fill the processor's vectors, which one kind of processor always does alike."""
-    return compiled(function, fastmath={"reassoc", "contract"})
+    return compiled(function, fastmath={"reassoc", "contract"}, nogil=True)

@@ -10,3 +10,11 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_terminal_summary(terminalreporter):
+    from tests.support import DEVICES
+
+    terminalreporter.line(
+        "The device tests use CUDA." if "cuda" in DEVICES else "No GPU: the device tests use the CPU."
+    )

@@ -40,8 +40,7 @@ def build_worker(
 ) -> JobWorker:
     """`place` is a rank's among its host's workers; without one it stands for all. A replay gives `optimizer_log`."""
     options, objective = spec.options, spec.objective
-    is_one_worker = place is not None or options.workers == 1
-    spec.feed.loads_early = is_one_worker and not getattr(spec.problem, "before_job", None)
+    spec.feed.loads_early = place is not None or options.workers == 1
     assert options.eval_samples is not None
     rows = evaluation_rows(objective.data.samples, options.eval_samples, options.seed)
     gradients = Worker(objective.engine(place or 0), spec.feed, rows, options.seed, options.eval_every == "never")

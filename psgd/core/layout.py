@@ -207,9 +207,9 @@ class Vector:
                 self.raw[span] = current.raw[span]
         return changed
 
-    def loss_if_finite(self, loss: float) -> float:
-        """NaN unless both the loss and this result are finite. One dot product is the cheapest test."""
-        square = float(self.values.dot(self.values))
+    def loss_if_finite(self, loss: float, square: float | None = None) -> float:
+        """NaN unless both the loss and this result are finite. The values' `square` is the cheapest test."""
+        square = float(self.values.dot(self.values)) if square is None else square
         for _, _, values in self.rows:
             square += float(np.vdot(values, values))
         return loss if math.isfinite(loss + square) else math.nan

@@ -47,6 +47,8 @@ class SteppingWorker:
         """Returns their samples and their mean loss."""
         step, samples, total = Job(0, 0, worker, 0), 0, 0.0
         for number, turn in numbers_and_turns:
+            if samples and self._worker.feed.is_over_at(worker, turn):
+                break
             step.samples, loss = self._worker.compute(number, turn, worker)
             samples, total = samples + step.samples, total + loss * step.samples
             if math.isnan(loss):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from psgd.core.layout import Layout, Vector
-from psgd.core.randomness import fresh_generator
+from psgd.core.randomness import fresh_generator, seed_global_generators
 from psgd.core.sampling import Feed, Rows
 
 Weights = dict[str, np.ndarray]
@@ -101,13 +101,32 @@ class JobProgress(NamedTuple):
     epoch: int  # the whole ones before the job's batch
 
 
+COMPILED, TRACED, EAGER = "compiled", "traced", "eager"  # a graph made into machine code; one as it is; and none
+
+
+class Choice(NamedTuple):
+    kind: str
+    why: str = ""  # it is not the kind that was asked for
+
+
+class Staging(Protocol):
+    """An engine's way to and from a device's memory."""
+
+    def use(self, read: np.ndarray, result: np.ndarray, upcoming: Callable[[], np.ndarray | None]) -> None:
+        """For the next job, the values lie there and not in its vectors. `upcoming` may have those of the job after."""
+
+
 class Engine(ABC):
     """Computes at flat vectors, while it is bound to them."""
 
     evaluation_batch: int
     device = "cpu"
     uses_global_generators = True
+    # Seeding takes a tenth of a small job. So an engine whose jobs seldom draw is only told the seed.
+    seeds_itself, pending_seed = False, 0
     before_job: Callable[[JobProgress], None] | None = None
+    staging: Staging | None = None
+    square: float | None = None  # of the last gradient's norm, if the engine has it at hand
 
     @abstractmethod
     def bound(self, read: Vector, result: Vector) -> AbstractContextManager[None]:
@@ -135,8 +154,19 @@ class Engine(ABC):
         `briefly` asks for no more test rows than that.
         """
 
-    def seed(self, seed: int) -> None:  # noqa: B027
-        """Seed any global generator beside those of NumPy and `random`."""
+    def choose(self, kind: str, is_proven: bool = False, must_pay: bool = False) -> Choice:
+        """How to compute from now on, under the present threads. Unless the kind `is_proven`, it is tried first.
+
+        That happens at the read, which must hold weights.
+        """
+        return Choice(EAGER)
+
+    def seconds_of_a_job(self) -> float:
+        """Of a trial, at the read."""
+        return 0.0
+
+    def seed(self, seed: int) -> None:
+        seed_global_generators(seed)
 
     def evaluating(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -19,6 +19,7 @@ import numpy as np
 
 from psgd.core.blas import add_scaled
 from psgd.core.rule import Arrival, Rule, Update
+from psgd.host.team import TEAM
 
 _SPIKE = 4.0  # times the usual |g|², above which a gradient's share is cut
 _WINDOW = 8  # gradients of each worker, over which the usual |g|² is a mean
@@ -101,9 +102,18 @@ class Overlap(Rule):
         guard: float = 1.0,
         moments: tuple[np.ndarray, ...] = (),
     ) -> float:
-        """See `overlap_kernel.apply_shares`."""
+        """See `overlap_kernel.apply_shares`. Returns the mean share, weighted by what each row promises."""
         vectors = (x, self._read, gradient, *(moments or (self._none, self._none)))
-        return _kernel()(*vectors, self.edges, tensors, methods, self.delay, guard, self._scratch)
+
+        def on_part(start: int, end: int) -> tuple[float, float]:
+            own, scratch = tensors, self._scratch
+            if end - start < len(x):
+                own, scratch = tensors.copy(), np.empty_like(scratch)
+                own[:, :2] = own[:, :2].clip(*self.edges.searchsorted([start, end]))
+            return _kernel()(*vectors, self.edges, own, methods, self.delay, guard, scratch)
+
+        made, promised = map(sum, zip(*TEAM.over(len(x), on_part), strict=True))
+        return made / promised if promised > 0 else 1.0
 
     def guard(self, gradient: np.ndarray) -> float:
         """The factor on every share. Momentum would carry a spike on, and many workers report the same one."""
@@ -115,7 +125,7 @@ class Overlap(Rule):
 
 
 @functools.cache
-def _kernel() -> Callable[..., float]:
+def _kernel() -> Callable[..., tuple[float, float]]:
     from psgd.core.overlap_kernel import apply_shares  # it loads Numba, which one worker can do without
 
     return apply_shares

@@ -25,12 +25,12 @@ def apply_shares(
     delay: float,
     guard: float,
     scratch: np.ndarray,
-) -> float:
+) -> tuple[float, float]:
     """Move x, and prepare the gradient or the momentum, so that the optimizer's own step completes each row's share.
 
     `momentum` and `squares` are the optimizer's moments, and `edges` the rows'. Each of `tensors` is its
     first row, its end, its place in `methods` and its steps so far, or -1 to leave it alone. Each of `methods` is an
-    `overlap.Method`. Returns the mean share, with each row's weighted by the fall in loss that it promises.
+    `overlap.Method`. Returns the fall in loss that the shares make, and that the whole steps promise.
     """
     number, made, promised = x.dtype.type, 0.0, 0.0
     for tensor in range(len(tensors)):
@@ -80,4 +80,4 @@ def apply_shares(
                     at_once -= number(lr)
                 for j in range(start, end):
                     x[j] += regrown * x[j] - at_once * scratch[j - start]
-    return made / promised if promised > 0 else 1.0
+    return made, promised

@@ -47,6 +47,10 @@ class Feed:
         """Just after `rows`."""
         return turn // self.batches[shard]
 
+    def is_over_at(self, shard: int, turn: int) -> bool:
+        """Just after the turn before it: whether the run's last epoch of a stream has ended."""
+        return False
+
     def expect(self, turns: range, coming: range) -> None:
         """Under `ahead`: the turns of the job at hand, and those that have newly been promised to this worker."""
 

@@ -41,7 +41,8 @@ class StreamBook:
         """`unapplied` is the turn of the worker's first job that is not yet applied."""
         self._starts[worker] |= {mark.epoch: mark.turn for mark in news if mark.state is None}
         marks = sorted([*self._bookmarks[worker], *news], key=lambda mark: mark.turn)
-        self._bookmarks[worker] = marks[len(self._usable(marks, unapplied)) - 1 :]
+        latest = self._usable(marks, unapplied)[-1]
+        self._bookmarks[worker] = [mark for mark in marks if mark.turn >= latest.turn]
 
     def jobs(self, worker: int) -> int:
         """In all, as far as is known."""
@@ -64,4 +65,5 @@ class StreamBook:
         self._bookmarks = [[mark] for mark in self.resumed]
 
     def _usable(self, marks: list[Bookmark], unapplied: int) -> list[Bookmark]:
-        return [mark for mark in marks if mark.turn <= unapplied * self._steps]
+        """The batch after a state is read under the seed of its pass's start, so it must be one that is skipped."""
+        return [mark for mark in marks if mark.turn + (mark.state is not None) <= unapplied * self._steps]

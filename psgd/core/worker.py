@@ -12,7 +12,7 @@ from psgd.core.codecs import Codec
 from psgd.core.layout import TableRows, Vector
 from psgd.core.metrics import checked_metrics
 from psgd.core.objective import Engine, JobProgress, Objective, attributes_kept
-from psgd.core.randomness import Purpose, Streams, global_generators_kept, seed_global_generators
+from psgd.core.randomness import Purpose, Streams, global_generators_kept
 from psgd.core.sampling import Feed, Sampler
 from psgd.core.tables import merged, stand_in_rows
 
@@ -63,13 +63,13 @@ class Worker:
         result = self.result
         if result.has_state:
             result.state[:] = self.read.state
-        rng = self._start_stream(number)
+        rng = self._start_stream(number, is_deferred=self.engine.seeds_itself)
         if self.engine.before_job:
             self.engine.before_job(JobProgress(number, self.feed.epoch(shard, turn)))
         loss = self.engine.gradient(rows, rng)
         if result.has_state:
             result.state_since(self.read)
-        return len(rows), result.loss_if_finite(loss)
+        return len(rows), result.loss_if_finite(loss, self.engine.square)
 
     def evaluate(self, version: int) -> dict[str, float]:
         with self.engine.evaluating():
@@ -100,11 +100,11 @@ class Worker:
         square = mean.dot(mean) + sum(np.vdot(part.values, part.values) for part in merged(of_tables))
         return {"loss": loss / (total or 1), "grad_norm": math.sqrt(square) / (total or 1)}
 
-    def _start_stream(self, number: int) -> np.random.Generator:
-        if self.engine.uses_global_generators:
-            seed = self._streams.small_seed(number)
-            seed_global_generators(seed)
-            self.engine.seed(seed)
+    def _start_stream(self, number: int, is_deferred: bool = False) -> np.random.Generator:
+        if is_deferred:
+            self.engine.pending_seed = self._streams.small_seed(number)
+        elif self.engine.uses_global_generators:
+            self.engine.seed(self._streams.small_seed(number))
         return self._streams.at(number)
 
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from threadpoolctl import ThreadpoolController
 
+from psgd.host.team import TEAM
+
 
 def allowed_cores() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
@@ -41,6 +43,7 @@ class Threads:
     def use(self, count: int) -> None:
         if count != self._count:
             self._count = count
+            TEAM.resize(count)
             for pool in self._pools:
                 pool.set_num_threads(count)
             if self._torch:
@@ -49,11 +52,13 @@ class Threads:
     @contextmanager
     def restored(self) -> Iterator["Threads"]:
         torch_count = self._torch and self._torch.get_num_threads()
+        team = TEAM.size
         counts = [pool.get_num_threads() for pool in self._pools]
         try:
             yield self
         finally:
             self._count = None
+            TEAM.resize(team)
             if self._torch:
                 self._torch.set_num_threads(torch_count)
             for pool, count in zip(self._pools, counts, strict=True):

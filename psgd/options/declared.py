@@ -166,6 +166,9 @@ class Options:
         "runtime", None, read.whole(1, 4096), "n", "compute threads per worker (default: its share of cores)"
     )
     device: str = _choice("runtime", ("cpu", "cuda"), "cuda gives each host's GPUs to its workers in turn")
+    compile: str = _choice(
+        "runtime", ("auto", "on", "off"), "make a torch model's job one compiled graph; auto does so for long runs"
+    )
     memory_format: str = _choice("runtime", ("auto", "contiguous", "channels_last"), "layout of convolutions' weights")
 
     lr_scheduler: Any = _option("python", None, _scheduler, "", "")

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from psgd.pytorch.seeding import seeded
 from psgd.pytorch.tensors import to_array, to_arrays, to_tensor
 
 _FINGERPRINT_SAMPLES = 16
+_SMALL_ROW = 1 << 12  # bytes
 _MOST_PARTS = 8  # a longer list holds samples
 
 
@@ -73,6 +75,7 @@ class Batches:
         self._data, self._collate = data, collate_fn
         columns = _columns(data)
         self._columns = columns and [_as_tensor(column) for column in columns]
+        self._gathers = list(map(_gather_from, self._columns or ()))
         # NumPy's default types are seldom the ones that a model and a loss take.
         casts = {"float64": float_dtype, "int32": torch.int64}
         self._casts = [
@@ -87,11 +90,10 @@ class Batches:
         self.samples = len(self._subset if self._subset is not None else columns[0] if columns else data)
 
     def __getitem__(self, rows: np.ndarray) -> Any:
-        rows = rows.copy() if self._subset is None else self._subset[rows]
+        rows = rows if self._subset is None else self._subset[rows]
         if self._columns is None:
             return (self._collate or default_collate)(fetched(self._data, rows.tolist()))
-        index = torch.from_numpy(rows)
-        parts = [column.index_select(0, index) for column in self._columns]
+        parts = [gather(rows) for gather in self._gathers]
         for place, dtype in self._casts:
             parts[place] = parts[place].to(dtype)
         if self._collate:
@@ -134,6 +136,15 @@ def repeatable_digest(fetch: Callable[[], Any]) -> str | None:
 
 def fetched(dataset: Any, keys: list[Any]) -> list[Any]:
     return dataset.__getitems__(keys) if getattr(dataset, "__getitems__", None) else [dataset[key] for key in keys]
+
+
+def _gather_from(column: torch.Tensor) -> Callable[[np.ndarray], torch.Tensor]:
+    """NumPy takes a third of the time for small rows, and torch has threads for large ones."""
+    if column.layout == torch.strided and column.is_contiguous() and column[:1].nbytes <= _SMALL_ROW:
+        with suppress(TypeError, RuntimeError):  # NumPy lacks some dtypes
+            array = column.numpy()
+            return lambda rows: torch.from_numpy(array.take(rows, 0))
+    return lambda rows: column.index_select(0, torch.from_numpy(rows.copy()))
 
 
 def _as_tensor(column: torch.Tensor | np.ndarray) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Pointing a model at a read and a result, so that a job copies as little as it can."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from psgd.core.layout import Vector
 from psgd.errors import InputError
+from psgd.pytorch import private
 from psgd.pytorch.flat_model import DENSE, SPARSE, FlatModel
+from psgd.pytorch.staging import DeviceCopies
 
 CPU = torch.device("cpu")
 
@@ -22,9 +24,9 @@ def cutter(raw: np.ndarray) -> Callable[[slice], torch.Tensor]:
 
 
 @contextmanager
-def lent(model: nn.Module) -> Iterator[None]:
+def lent(model: nn.Module, strays: Iterable[torch.Tensor] = ()) -> Iterator[None]:
     """The model's own tensors and gradients are back afterwards, whatever was bound meanwhile."""
-    tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
+    tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers(), *strays)]
     modules = [(module, dict(module._buffers)) for module in model.modules()]
     try:
         for tensor, _, _ in tensors:
@@ -42,26 +44,31 @@ class Binding:
     """Parameters become views of the read, and buffers views of the result.
 
     A parameter of another dtype than the vector's is cast before each job. A device other than the CPU
-    works on its own copies of the two vectors, each moved in one transfer.
+    works on its own `copies` of the two vectors.
     """
 
     def __init__(self, flat: FlatModel, read: Vector, result: Vector, device: torch.device) -> None:
         self._flat, self._read, self._result = flat, read, result
-        self._uploads: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._download: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.hooks = ExitStack()  # to be closed with the binding
+        self.copies: DeviceCopies | None = None
+        self.square: float | None = None  # of the last gradient's norm, if a device has found it
         cut_read, cut_result = cutter(read.raw), cutter(result.raw)
         if device != CPU:
-            cut_read, cut_result = self._stage(cut_read, cut_result, device)
+            self.copies = self.hooks.enter_context(closing(DeviceCopies(read, result, device)))
+            cut_read, cut_result = self.copies.read.__getitem__, self.copies.result.__getitem__
         for tensor in (*flat.model.parameters(), *flat.model.buffers()):
             if not tensor.requires_grad:
                 form = torch.channels_last if id(tensor) in flat.channels_last else torch.preserve_format
                 tensor.data = tensor.data.to(device, memory_format=form)
-        for parameter, view in zip(flat.parameters, flat.parameter_views(cut_read), strict=True):
-            if parameter.dtype == view.dtype:
-                parameter.data = view
-            else:
-                parameter.data = torch.empty_like(view, dtype=parameter.dtype)
-                self._uploads.append((parameter.data, view))
+        pairs = list(zip(flat.parameters, flat.parameter_views(cut_read), strict=True))
+        for parameter, view in pairs:
+            parameter.data = view if parameter.dtype == view.dtype else torch.empty_like(view, dtype=parameter.dtype)
+        for layer in flat.model.modules():
+            if isinstance(
+                layer, nn.RNNBase
+            ):  # cuDNN wants its weights in an order of its own, or repacks them each call
+                layer.flatten_parameters()
+        self._uploads = [(p.data, view) for p, view in pairs if p.data_ptr() != view.data_ptr()]
         self._parameters = [(parameter, parameter.data, parameter.data_ptr()) for parameter in flat.parameters]
         self.gradients = flat.parameter_views(cut_result)
         self._buffers = [
@@ -77,11 +84,12 @@ class Binding:
             for b in flat.buffers
             if b.steps and b.has_own_counter
         ]
-        self.hooks = ExitStack()  # to be closed with the binding
         for layer in {b.module for b, *_ in self._uncounted if isinstance(b.module, _NormBase)}:
             self.hooks.enter_context(layer.register_forward_hook(self._note_call))
 
     def before_job(self) -> None:
+        if self.copies:
+            self.copies.upload()
         for target, source in self._uploads:
             target.copy_(source)
         self._calls.clear()
@@ -92,6 +100,8 @@ class Binding:
             parameter.grad, parameter.data = None, data
         for buffer, tensor, view in self._buffers:
             buffer.module._buffers[buffer.attribute], tensor.data = tensor, view
+        if self.copies:
+            self.copies.wait()
         self._result.state[:] = self._read.state
         self.before_job()
 
@@ -106,10 +116,20 @@ class Binding:
             gradients.append(gradient)
             plain = plain and gradient is not None and not gradient.is_sparse
         if plain and gradients:
-            torch._foreach_copy_(self.gradients, gradients)  # type: ignore[arg-type]
-            self.mark_all_dense()
+            private.copy_all(self.gradients, gradients)
+            self._result.marks.fill(DENSE)
         else:
             self._store_uneven(gradients)
+        self.finish()
+
+    def marks_for(self, used: list[bool]) -> np.ndarray:
+        """Of a result whose gradients are all dense."""
+        marks = np.full_like(self._result.marks, DENSE * all(used))
+        marks[: len(used)] = np.multiply(used, DENSE)
+        return marks
+
+    def finish(self) -> None:
+        """Once the gradients are in the result: the buffers follow."""
         for buffer, tensor, view in self._buffers:
             if (assigned := buffer.module._buffers[buffer.attribute]) is not tensor:
                 if assigned is None or assigned.shape != view.shape:
@@ -119,14 +139,17 @@ class Binding:
             elif tensor.data_ptr() != view.data_ptr():  # the module assigned to its .data
                 view.copy_(tensor)
                 tensor.data = view
-        if self._download:
-            self._download[0].copy_(self._download[1])
+        if self.copies:
+            self.square = self.copies.download()
         for buffer, written, read, steps in self._uncounted:
             if not np.array_equal(written, read):
                 steps += max(1, self._calls[buffer.module])
 
-    def mark_all_dense(self) -> None:
-        self._result.marks.fill(DENSE)
+    def clear_gradient(self) -> None:
+        for gradient in self.gradients:
+            gradient.zero_()
+        if self.copies:
+            self.square = self.copies.download()
 
     def _note_call(self, layer: nn.Module, *_: object) -> None:
         self._calls[layer] += layer.training
@@ -146,19 +169,3 @@ class Binding:
                 marks[place] = SPARSE if slot.row_marks else DENSE
                 if slot.row_marks:
                     marks[slot.row_marks][gradient.indices()[0].cpu().numpy()] = 1
-
-    def _stage(
-        self,
-        cut_read: Callable[[slice], torch.Tensor],
-        cut_result: Callable[[slice], torch.Tensor],
-        device: torch.device,
-    ) -> tuple[Callable[[slice], torch.Tensor], Callable[[slice], torch.Tensor]]:
-        layout = self._flat.layout
-        computed, state = slice(0, layout.state_region.stop), layout.state_region
-        read, result = (
-            cut_read(layout.value_region).to(device, copy=True),
-            cut_result(computed).to(device, copy=True),
-        )
-        self._uploads += [(read, cut_read(layout.value_region)), (result[state], cut_result(state))]
-        self._download = (cut_result(computed), result)
-        return read.__getitem__, result.__getitem__

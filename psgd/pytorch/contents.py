@@ -1,5 +1,6 @@
 """What users' Datasets hold in memory, to tell when it has changed. Fetching every sample would take too long."""
 
+import copy
 import marshal
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from psgd.core.fingerprint import differences, digest
 from psgd.pytorch.tensors import to_arrays
@@ -59,6 +60,19 @@ class Contents:
     def _array_digests(self) -> dict[str, str]:
         parts = () if self._has_fetched else (pair for owner in self.owners() for pair in _parts(*owner))
         return {name: digest(to_arrays(part)) for name, part in parts if _is_array(part)}
+
+
+def copied_apart(part: Any, depth: int = 8) -> Any:
+    """A data set or a DataLoader whose attributes can change without the original's. Its bulk is not copied."""
+    if depth and isinstance(part, Dataset | DataLoader):
+        part = copy.copy(part)
+        attributes = getattr(part, "__dict__", {})
+        attributes.update({name: copied_apart(inner, depth - 1) for name, inner in attributes.items()})
+    elif depth and type(part) in (list, dict) and len(part) <= _MOST_OBJECTS:
+        part = copy.copy(part)
+        for key in range(len(part)) if isinstance(part, list) else part:
+            part[key] = copied_apart(part[key], depth - 1 if isinstance(part[key], Dataset) else 0)
+    return part
 
 
 def _parts(name: str, owner: Any) -> Iterator[tuple[str, Any]]:

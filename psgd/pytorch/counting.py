@@ -1,7 +1,7 @@
 """What torch's own losses are a mean of. That is the batch's rows only for some."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -59,18 +59,18 @@ def known_count(loss_fn: Any, target: Any, settings: Mapping[str, Any] | None = 
 class LossCalls(TorchFunctionMode):
     """Notes the calls of torch's losses within a user's own, which may scale their result or add a penalty."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Sequence[tuple[Any, Any, Any]] = ()) -> None:
         super().__init__()
-        self._calls: list[tuple[Any, Any, Any]] = []
+        self.calls = list(calls)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function in _COUNTERS and len(args) > 1:  # each hands its settings on as keywords
-            self._calls.append((function, args[1], kwargs))
+            self.calls.append((function, args[1], kwargs))
         return result
 
     def count_of(self, loss: Tensor) -> Count | None:
         """None unless they all agree on it. A loss that is finite with nothing counted has terms of its own."""
-        counts = {known_count(*call) for call in self._calls}
+        counts = {known_count(*call) for call in self.calls}
         count = counts.pop() if len(counts) == 1 else None
         return None if count and not count.weight and not loss.isnan() else count

@@ -1,6 +1,5 @@
 """A torch problem's data, in whichever form it was given, as the jobs, the trials and the evaluations see it."""
 
-import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,7 @@ from psgd.core.sampling import Batch, Feed, Rows, evaluation_rows
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, Options, flag_name
 from psgd.pytorch.batches import Batches, repeatable_digest
-from psgd.pytorch.contents import Contents
+from psgd.pytorch.contents import Contents, copied_apart
 from psgd.pytorch.loaders import Drawn, Loader
 from psgd.pytorch.loading import LoadedFeed, Source
 from psgd.pytorch.problem import TorchProblem
@@ -98,8 +97,8 @@ class TorchData:
             return _ByRow(Batches(problem.train_data, problem.collate_fn, problem.float_dtype))
         if loader.batch_size:
             loader = loader._replace(batch_size=options.batch_size, drop_last=options.drop_last)
-        self._source = source = Source(problem.train_data, loader, problem.float_dtype)
-        if source.processes and problem.before_job:
+        self._source = source = Source(problem.train_data, loader, problem)
+        if loader.processes and problem.before_job and not source.is_plain:
             self.notices.append("each job loads its own batch, since num_workers' processes would miss before_job")
         if loader.sampling and source.by_row:
             return _ByRow(source.by_row, source)
@@ -173,7 +172,7 @@ class TorchData:
             return _Streamed(data, collate_fn or None)
         if loader is None:
             return _ByRow(Batches(data, collate_fn or None, problem.float_dtype))
-        source = Source(data, loader, problem.float_dtype)
+        source = Source(data, loader, problem)
         if loader.sampling and source.by_row and self.train.has_rows:
             return _ByRow(source.by_row, source)
         drawn = Drawn(_in_order(loader, data), data, 0)
@@ -190,6 +189,8 @@ class _ByRow:
     def __init__(self, batches: Batches, source: Source | None = None) -> None:
         self.batches, self._source = batches, source
         self.samples, self.dataset, self.fingerprint = batches.samples, batches.dataset, batches.fingerprint
+        if source and source.processes:
+            self.dataset = source.dataset
 
     def __getitem__(self, rows: np.ndarray) -> Any:
         return self.batches[rows]
@@ -247,11 +248,11 @@ class _Streamed:
         raise AssertionError("a stream's batches come with their rows")
 
     def split(self, rows: np.ndarray | None, size: int) -> Iterable[Rows]:
-        batches = batches_of_stream(copy.copy(self._stream), size, self._collate_fn)
-        return itertools.islice(batches, None if rows is None else -(-len(rows) // size))
+        batches = batches_of_stream(copied_apart(self._stream), size, self._collate_fn)
+        if (first := next(batches, None)) is None:
+            raise InputError("test_data yields nothing; it must start anew each time that it is read")
+        return itertools.islice(itertools.chain([first], batches), None if rows is None else -(-len(rows) // size))
 
     def fingerprint(self) -> str:
         with seeded(0):
-            if (first := next(iter(self.split(None, 1)), None)) is None:
-                raise InputError("test_data is empty")
-            return digest(to_arrays(batch_of(self, first)))
+            return digest(to_arrays(batch_of(self, next(iter(self.split(None, 1))))))

@@ -1,33 +1,40 @@
-"""A torch problem's gradients: by autograd, or by a layer stack where one can stand in for it."""
+"""A torch problem's gradients: by autograd, or by one graph where that has been shown to do the same."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from psgd.core.layout import Vector
-from psgd.core.objective import Engine, JobProgress
+from psgd.core.objective import EAGER, Choice, Engine, JobProgress
 from psgd.core.sampling import Rows, evaluation_rows, numbers_of
 from psgd.errors import InputError
 from psgd.options.declared import Options
-from psgd.pytorch import faster_kernels
+from psgd.pytorch import private
 from psgd.pytorch.before_job import BeforeJob
 from psgd.pytorch.binding import CPU, Binding, lent
 from psgd.pytorch.counting import Count
 from psgd.pytorch.data import TorchData, batch_of
 from psgd.pytorch.evaluation import Evaluation
+from psgd.pytorch.fast_dropout import FastDropout
+from psgd.pytorch.flat_model import sparse_weights
 from psgd.pytorch.lookups import Lookups
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.modes import for_training, in_modes, modes_of, on_trial
+from psgd.pytorch.pickling import FROM_A_DEVICE
 from psgd.pytorch.problem import TorchProblem
+from psgd.pytorch.seeding import seeded
 from psgd.pytorch.settings import applied
-from psgd.pytorch.stacks.stack import LayerStack, layer_stack
 from psgd.pytorch.state import TorchState
-from psgd.pytorch.tensors import backpropagate, is_finite
+from psgd.pytorch.tensors import is_finite, to_array
+
+if TYPE_CHECKING:
+    from psgd.pytorch.graphs.choice import Outcome
+    from psgd.pytorch.graphs.job_graph import JobGraph
 
 
 class TorchEngine(Engine):
@@ -43,13 +50,12 @@ class TorchEngine(Engine):
         """`place` is as for `Objective.engine`."""
         self._problem, self._model, self._options = problem, problem.model, options
         self._data, self._state, self._settings = data, state, settings
-        self._loss = Loss(problem, counts_rows=options.format_version == 1)
-        if place is not None and options.device == "cuda":
-            self._loss.device = _gpu(place)
-        self.device, self.evaluation_batch = str(self._loss.device), max(1, min(options.batch_size, data.samples))
-        self._takes_shortcuts = place is not None and self._loss.device is CPU
+        self._loss, self._is_a_workers = Loss(problem, counts_rows=options.format_version == 1), place is not None
+        self._device = _gpu(place) if place is not None and options.device == "cuda" else CPU
+        self.device, self.evaluation_batch = str(self._device), max(1, min(options.batch_size, data.samples))
         self._is_counting = options.aggregate > 1 and not options.steps_locally  # only then has a job's count a use
-        self._stack: LayerStack | None = None
+        self._graph: JobGraph | None = None
+        self._graphs: dict[tuple[str, int], JobGraph | None] = {}  # by kind and threads
         self._evaluation: Evaluation | None = None
         self.lookups: Lookups | None = None  # while it is bound, if the model has tables
 
@@ -63,37 +69,105 @@ class TorchEngine(Engine):
 
     @contextmanager
     def bound(self, read: Vector, result: Vector) -> Iterator[None]:
-        model, problem = self._model, self._problem
+        model, problem, device = self._model, self._problem, self._device
         criterion = problem.loss_fn if isinstance(problem.loss_fn, nn.Module) else nn.Module()
         self.before_job = before_job = BeforeJob(problem, self._data) if problem.before_job else None
+        own = set(map(id, model.parameters()))
+        strays = [tensor for tensor in FROM_A_DEVICE.values() if id(tensor) not in own] if device != CPU else []
         with (
             for_training(model),
-            lent(model),
+            lent(model, strays),
             lent(criterion),
-            torch.random.fork_rng(devices=[]),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            torch.random.fork_rng(devices=[device] * (device.type == "cuda")),
             torch.enable_grad(),
             applied(self._settings),
             before_job.undone() if before_job else nullcontext(),
         ):
-            criterion.to(self._loss.device)
+            criterion.to(device)
+            for tensor in strays:
+                tensor.data = tensor.data.to(device)
             self._training_modes, self._result = modes_of(model), result
-            self._binding = Binding(self._state.flat, read, result, self._loss.device)
+            self._state.pack(read)  # for trials
+            self._binding = Binding(self._state.flat, read, result, device)
+            self._loss.device, self.staging = device, self._binding.copies
             try:
                 if before_job:  # for the first evaluation
                     before_job(JobProgress(0, 0))
-                may_record = self._takes_shortcuts and not (self._state.flat.tables or before_job)
-                self._stack = self._layer_stack() if may_record else None
-                self._has_faster_kernels = self._takes_shortcuts and self._gains_by_faster_kernels()
-                runs_users_code = not self._data.is_plain or bool(problem.metrics or problem.evaluate)
-                self.uses_global_generators = runs_users_code or not self._stack or self._stack.may_drop_out
+                self._has_fast_dropout = self._is_a_workers and device == CPU and self._gains_by_fast_dropout()
                 self._state.fixed.note()
                 if tables := list(self._state.flat.tables.values()):
-                    self.lookups = Lookups(tables, read, self._loss.device)
+                    self.lookups = Lookups(tables, read, device)
                 yield
             finally:
                 self._binding.hooks.close()
+                for graph in filter(None, self._graphs.values()):
+                    graph.close()
                 del self._binding, self._result
-                self._stack = self.lookups = None
+                self._graph = self.lookups = self.staging = None
+                self._graphs.clear()
+                self.seeds_itself = False
+
+    def choose(self, kind: str, is_proven: bool = False, must_pay: bool = False) -> Choice:
+        key, choice = (kind, torch.get_num_threads()), Choice(kind)
+        if kind != EAGER and key not in self._graphs:
+            if why := self._obstacle_to_graphs():
+                return Choice(EAGER, why)
+            from psgd.pytorch.graphs.choice import chosen_graph
+
+            with self._trying():
+                self._graphs[key], choice = chosen_graph(self, kind, is_proven, must_pay)
+        self._graph = self._graphs.get(key)
+        if self._graph:
+            self._marks = self._binding.marks_for(self._graph.used)
+        runs_users_code = not self._data.is_plain or self.before_job or self._problem.count
+        self.seeds_itself = bool(self._graph and not self._graph.is_random and not runs_users_code)
+        return choice
+
+    def seconds_of_a_job(self) -> float:
+        from psgd.pytorch.graphs.choice import seconds_of
+
+        if not self._obstacle_to_graphs():
+            with suppress(Exception), self._trying():  # a job will meet it again, and report it
+                return seconds_of(self, None, timings=2)
+        return 0.0
+
+    def trial_batch(self, number: int) -> Any:
+        with seeded(number):
+            return self._loss.moved(self._data.trial_batch(self.evaluation_batch, number))
+
+    def trial_job(self, graph: "JobGraph | None", batch: Any) -> "Outcome | None":
+        from psgd.pytorch.graphs.choice import Outcome
+
+        self._binding.undo_pass()
+        with seeded(0):
+            self.seed(0)
+            if graph is None:
+                loss, count = self._counted_job(batch, self.evaluation_batch)
+            elif (tensor := graph(batch)) is None:
+                return None
+            else:
+                self._result.marks[:] = self._binding.marks_for(graph.used)
+                self._binding.finish()
+                loss, count = (
+                    tensor.item(),
+                    self._loss.count_after(tensor, graph.loss_calls, batch, self.evaluation_batch),
+                )
+        buffers = [to_array(buffer.tensor).astype(np.float64).ravel() for buffer in self._state.flat.buffers]
+        gradient, marks = self._result.values.copy(), self._result.marks.copy()
+        return Outcome(loss, count.weight * self._is_counting, marks, gradient, np.concatenate([np.zeros(0), *buffers]))
+
+    def new_graph(self, kind: str) -> "JobGraph":
+        from psgd.pytorch.graphs.job_graph import JobGraph
+
+        return JobGraph(
+            self._loss.of_moved,
+            self._state.flat.parameters,
+            self._binding.gradients,
+            self._kernels,
+            kind,
+            self._is_counting,
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -107,16 +181,17 @@ class TorchEngine(Engine):
         torch.backends.cudnn.enabled = cudnn and not recurrent
         self._evaluation = Evaluation(self._loss, self._binding, self._counted_job, self._as_job, self.evaluation_batch)
         try:
-            with in_modes(self._model, [(self._model, False)]):
+            with self._leaving_the_guards(), in_modes(self._model, [(self._model, False)]):
                 yield
         finally:
             torch.backends.cudnn.enabled, self._evaluation = cudnn, None
         self._state.fixed.note()
 
     def seed(self, seed: int) -> None:
+        super().seed(seed)
         # torch.manual_seed would visit every kind of device, and take 100 times as long.
         torch.default_generator.manual_seed(seed)
-        if self._loss.device is not CPU:
+        if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def gradient(self, rows: Rows, rng: np.random.Generator) -> float:
@@ -129,9 +204,11 @@ class TorchEngine(Engine):
         if self._evaluation:
             loss, self._count = self._evaluation.gradient(self._data.train, rows)
         else:
+            self._binding.before_job()  # a device's copy travels while the batch is made
             loss = self._job(batch_of(self._data.train, rows), len(rows))
             if self._is_counting:
                 self._result.count[:] = self._count.weight
+        self.square = self._binding.square
         if not math.isfinite(loss) and self._data.train.has_rows and (numbers := numbers_of(rows)) is not None:
             self._blame_the_data(numbers)
         return loss
@@ -154,22 +231,33 @@ class TorchEngine(Engine):
             yield
 
     def _job(self, batch: Any, rows: int) -> float:
-        if self._stack and (steps := self._stack.steps_for(batch)):
-            self._binding.mark_all_dense()  # an evaluation, or a batch of another shape, may have left a layer unused
-            loss = self._stack.gradient(steps, *batch)
-            if self._is_counting:
-                self._count = self._loss.count(batch, rows)
-        elif self._is_counting or self._problem.count:
-            loss, self._count = self._counted_job(batch, rows)
+        if not self._graph:
+            loss = self._by_autograd(batch, rows)
+        elif (tensor := self._graph(batch := self._loss.moved(batch))) is None:
+            if self.seeds_itself:
+                self.seed(self.pending_seed)
+            with self._leaving_the_guards():
+                loss = self._by_autograd(batch, rows)
         else:
-            self._begin_pass(batch)
-            with self._kernels():
-                loss = self._backward(self._loss(batch))
+            self._result.marks[:] = self._marks
+            self._binding.finish()
+            loss = tensor.item()
+            if self._is_counting or self._problem.count:
+                self._count = self._loss.count_after(tensor, self._graph.loss_calls, batch, rows)
+                loss = loss if self._count.weight else math.nan
         self._state.fixed.after_job()
         if math.isnan(loss):  # as the mean of no terms is
             self._binding.undo_pass()
             loss, self._count = self._counted_job(batch, rows)
         return loss
+
+    def _by_autograd(self, batch: Any, rows: int) -> float:
+        if self._is_counting or self._problem.count:
+            loss, self._count = self._counted_job(batch, rows)
+            return loss
+        self._begin_pass(batch)
+        with self._kernels():
+            return self._backward(self._loss(batch))
 
     def _counted_job(self, batch: Any, rows: int) -> tuple[float, Count]:
         self._begin_pass(batch)
@@ -178,19 +266,18 @@ class TorchEngine(Engine):
             loss = self._backward(tensor, may_be_constant=not count.weight)
         if count.weight:
             return loss, count
-        self._result.parameters.fill(0)
+        self._binding.clear_gradient()
         for part in self._result.rows:
             part.values.fill(0)
         return 0.0, count
 
     def _begin_pass(self, batch: Any) -> None:
-        self._binding.before_job()
         if self.lookups:
             self.lookups.begin(batch)
 
     def _backward(self, loss: torch.Tensor, may_be_constant: bool = False) -> float:
         if loss.requires_grad:
-            backpropagate(loss)
+            loss.backward()
         elif not may_be_constant:
             raise InputError("the loss does not depend on any trainable parameter; was it detached?")
         self._binding.after_job()
@@ -199,13 +286,13 @@ class TorchEngine(Engine):
         return loss.item()
 
     def _kernels(self) -> AbstractContextManager[Any]:
-        return faster_kernels.FasterKernels(torch.get_num_threads()) if self._has_faster_kernels else nullcontext()
+        return FastDropout(torch.get_num_threads()) if self._has_fast_dropout else nullcontext()
 
-    def _gains_by_faster_kernels(self) -> bool:
-        """Their mode slows every other call, so it is entered only for a model whose trial batch uses one."""
-        if not faster_kernels.IS_AVAILABLE or any(map(is_compiled, self._model.modules())):
+    def _gains_by_fast_dropout(self) -> bool:
+        """Its mode slows every other call, so it is entered only for a model whose trial batch uses it."""
+        if any(map(private.is_compiled, self._model.modules())):
             return False
-        kernels = faster_kernels.FasterKernels(threads=1)
+        kernels = FastDropout(threads=1)
         # A job will meet an exception again, and report it.
         with suppress(Exception), on_trial(self._model, self._options.seed), self._state.traceless():
             batch = self._trial_batch(self.evaluation_batch)
@@ -213,14 +300,27 @@ class TorchEngine(Engine):
                 self._loss(batch)
         return kernels.was_used
 
-    def _layer_stack(self) -> LayerStack | None:
-        gradients = dict(zip(map(id, self._state.flat.parameters), self._binding.gradients, strict=True))
-        stack = layer_stack(self._model, self._problem.loss_fn, gradients)
-        if stack:
-            with suppress(Exception):  # a job will meet it again and report it
-                # Whatever the steps need is loaded now, before the clock starts.
-                stack.steps_for(self._trial_batch(self.evaluation_batch))
-        return stack
+    def _obstacle_to_graphs(self) -> str:
+        obstacles = {
+            "it is compiled already": any(map(private.is_compiled, self._model.modules())),
+            "it has sparse gradients": bool(sparse_weights(self._model)),
+            "a parameter's gradient has a hook": any(map(private.has_gradient_hooks, self._state.flat.parameters)),
+        }
+        return next(filter(obstacles.get, obstacles), "")
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """Trials see the model as the first job would, and leave no trace."""
+        if self.before_job:
+            self.before_job(JobProgress(0, 0))
+        self._binding.undo_pass()
+        with self._state.traceless(), self._state.python_state_kept(), seeded(0):
+            yield
+        self._binding.undo_pass()
+
+    def _leaving_the_guards(self) -> AbstractContextManager[None]:
+        """Around autograd. If a cache grew in Python, the graph would cease to hold, but on this worker alone."""
+        return self._state.python_state_kept() if self._graph else nullcontext()
 
     def _trial_batch(self, rows: int) -> Any:
         return self._data.trial_batch(rows, self._options.seed)
@@ -249,9 +349,4 @@ def _gpu(place: int) -> torch.device:
     if not torch.cuda.is_available():
         cause = "finds no GPU on this host" if torch.backends.cuda.is_built() else "was built without CUDA"
         raise InputError(f"--device cuda needs a GPU, and torch {torch.__version__} {cause}")
-    torch.cuda.set_device(device := torch.device("cuda", place % torch.cuda.device_count()))
-    return device
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
+    return torch.device("cuda", place % torch.cuda.device_count())

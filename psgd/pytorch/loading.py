@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader, default_collate
 
 from psgd.core.sampling import Batch, Feed
 from psgd.pytorch.batches import Batches, fetched
-from psgd.pytorch.contents import Contents
+from psgd.pytorch.contents import Contents, copied_apart
 from psgd.pytorch.loaders import Drawn, Loader
+from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.seeding import loading_seed, seeded
 
 Request = tuple[np.ndarray, int]  # a batch's keys, and its seed
@@ -25,13 +26,20 @@ Request = tuple[np.ndarray, int]  # a batch's keys, and its seed
 class Source:
     """A map-style data set, and how its batches are made."""
 
-    def __init__(self, dataset: Any, loader: Loader, float_dtype: torch.dtype) -> None:
-        self.dataset, self.loader = dataset, loader
+    def __init__(self, dataset: Any, loader: Loader, problem: TorchProblem) -> None:
+        self.dataset, self.loader, self._problem = dataset, loader, problem
+        is_forked = loader.processes and not problem.before_job  # whose changes would not reach the processes
+        # A file that a data set opens on first use must not be open yet when they start, or all share one position.
+        self._here = dataset = copied_apart(dataset) if is_forked else dataset
         has_rows = loader.is_batched and isinstance(dataset, Sized)
-        self.by_row = Batches(dataset, loader.collate_fn, float_dtype) if has_rows else None
+        self.by_row = Batches(dataset, loader.collate_fn, problem.float_dtype) if has_rows else None
         self.is_plain = bool(self.by_row and self.by_row.is_plain)
-        self.processes = 0 if self.is_plain else loader.processes  # a gather takes less than a trip between two
+        self.processes = loader.processes if is_forked and not self.is_plain else 0  # a gather is quicker than the trip
         self._owners = [owner for _, owner in Contents({"": dataset}).owners()]
+
+    def for_a_process(self) -> "Source":
+        """One that reads the data set itself."""
+        return Source(self.dataset, self.loader._replace(processes=0), self._problem)
 
     def load(self, keys: np.ndarray, seed: int) -> Any:
         if self.is_plain and keys.dtype != object:
@@ -59,7 +67,7 @@ class Source:
     def _batch(self, keys: np.ndarray) -> Any:
         if self.by_row and keys.dtype != object:
             return self.by_row[keys]
-        samples = fetched(self.dataset, keys.tolist()) if self.loader.is_batched else self.dataset[keys[0]]
+        samples = fetched(self._here, keys.tolist()) if self.loader.is_batched else self._here[keys[0]]
         return (self.loader.collate_fn or default_collate)(samples)
 
 
@@ -102,7 +110,7 @@ class ReadAhead:
                 yield (number := unsent.popleft(), *request(number)) if unsent else None
 
         processes: DataLoader = DataLoader(
-            _Requested(self._source), None, sampler=requests(), collate_fn=lambda batch: batch,  # type: ignore[arg-type]
+            _Requested(self._source.for_a_process()), None, sampler=requests(), collate_fn=lambda batch: batch,  # type: ignore[arg-type]
             num_workers=loader.processes, prefetch_factor=loader.ahead // loader.processes, worker_init_fn=loader.init,
             multiprocessing_context="fork", generator=torch.Generator(),
         )  # fmt: skip

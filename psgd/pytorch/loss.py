@@ -1,6 +1,6 @@
 """Calling the user's model and loss on a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,20 +10,26 @@ from psgd.options.parsing import checked, not_negative
 from psgd.pytorch.binding import CPU
 from psgd.pytorch.counting import Count, LossCalls, is_known, known_count
 from psgd.pytorch.problem import TorchProblem
-from psgd.pytorch.tensors import to_device
+from psgd.pytorch.tensors import home_of, to_device
 
 
 class Loss:
     def __init__(self, problem: TorchProblem, counts_rows: bool) -> None:
         """Under `counts_rows`, every loss is taken for a mean over its batch's rows."""
         self.problem = problem
-        self.device = CPU
+        self.device = home_of(problem.model)  # until the model is bound
         self._function: Any = problem.loss_fn if problem.compute_loss is None else problem.compute_loss
         self._counts_rows, self._is_known = counts_rows, is_known(problem.loss_fn)
         self._must_watch = not (counts_rows or self._is_known or problem.count)
 
     def __call__(self, batch: Any) -> torch.Tensor:
         return self.of(*self.arguments(batch))
+
+    def moved(self, batch: Any) -> Any:
+        return batch if self.device == CPU else to_device(batch, self.device)
+
+    def of_moved(self, batch: Any) -> torch.Tensor:
+        return self.of(*self._arguments(batch))
 
     def counted(self, batch: Any, rows: int, arguments: tuple[Any, Any]) -> tuple[torch.Tensor, Count]:
         """The loss of the batch's `arguments`, and what it is a mean of."""
@@ -32,6 +38,10 @@ class Loss:
         with LossCalls() as calls:
             loss = self.of(*arguments)
         return loss, calls.count_of(loss) or Count(rows, rows)
+
+    def count_after(self, loss: torch.Tensor, calls: Callable[[], LossCalls], batch: Any, rows: int) -> Count:
+        """Of a pass that has noted its `calls` itself."""
+        return (calls().count_of(loss) or Count(rows, rows)) if self._must_watch else self.count(batch, rows)
 
     def count(self, batch: Any, rows: int) -> Count:
         """As far as the batch alone tells."""
@@ -45,9 +55,10 @@ class Loss:
 
     def arguments(self, batch: Any) -> tuple[Any, Any]:
         """(model, batch) for `compute_loss`, and (output, target) for `loss_fn`. Metrics take the same."""
+        return self._arguments(self.moved(batch))
+
+    def _arguments(self, batch: Any) -> tuple[Any, Any]:
         model = self.problem.model
-        if self.device is not CPU:
-            batch = to_device(batch, self.device)
         if self.problem.compute_loss is not None:
             return model, batch
         if not isinstance(batch, list | tuple) or len(batch) < 2:

@@ -47,7 +47,7 @@ def _set(modes: Modes) -> None:
 @contextmanager
 def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """For a seeded pass in training mode, which leaves no trace in the generators or the buffers."""
-    with seeded(seed), torch.no_grad(), for_training(model):
+    with seeded(seed), _gpus_generators_kept(model), torch.no_grad(), for_training(model):
         buffers = [(buffer, buffer.data) for buffer in model.buffers()]
         slots = [(module, dict(module._buffers)) for module in model.modules()]
         for buffer, data in buffers:
@@ -73,9 +73,13 @@ def first_pass(model: nn.Module, forward: Callable[[], object], seed: int) -> No
     if unused := _lazy(model):
         raise InputError(f"{unused[0]} is lazy, and the first batch did not reach it; give the layer its sizes")
     before = _set_up_state(model)
-    # A worker will meet an exception again and report it, unless only a GPU can run this.
+    # A worker will meet an exception again and report it, unless only its GPU can run this.
     with suppress(Exception), on_trial(model, seed, keep_buffers=lambda: _set_up_state(model) != before):
         forward()
+
+
+def _gpus_generators_kept(model: nn.Module) -> AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=list({p.device for p in model.parameters() if p.is_cuda}))
 
 
 def _lazy(model: nn.Module) -> list[str]:

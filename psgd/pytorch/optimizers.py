@@ -147,6 +147,9 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Seque
 
     def build(parameters: list[nn.Parameter]) -> Optimizer:
         swaps: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in _parameters_of(optimizer)}
+        on_a_gpu: list[torch.Tensor] = []
+        map_leaves([optimizer.param_groups, [*optimizer.state.values()]], torch.Tensor, on_a_gpu.append)
+        swaps |= {id(each): each.cpu() for each in on_a_gpu if each.is_cuda and id(each) not in swaps}
         swaps |= {id(old): new for old, new in zip(trainable, parameters, strict=True)}
         for table in tables:
             large = [part for part in optimizer.state.get(table, {}).values() if np.shape(part) == table.shape]
@@ -158,6 +161,9 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Seque
             Optimizer.__setstate__(clone, copy.deepcopy(attributes_of(optimizer), swaps))
         except (TypeError, RuntimeError) as error:
             raise InputError(f"{type(optimizer).__name__} cannot be copied to the server: {error}") from None
+        for group in (clone.defaults, *clone.param_groups):
+            if group.get("capturable"):  # that is for CUDA graphs, and fails on the server's CPU
+                group["capturable"] = False
         return clone
 
     return build
@@ -252,7 +258,9 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         return
     state = to_tensors(saved["optimizer"])
     own_groups = optimizer.state_dict()["param_groups"]
-    optimizer.load_state_dict(state | {"param_groups": restored(own_groups, state["param_groups"])})
+    kept = [{key: group[key] for key in group.keys() & {"capturable"}} for group in own_groups]
+    groups = restored(own_groups, state["param_groups"])
+    optimizer.load_state_dict(state | {"param_groups": [a | b for a, b in zip(groups, kept, strict=False)]})
     fit_state(optimizer)
     attributes = restored_attributes(optimizer, _undeclared(optimizer), saved.get("attributes", {}))
     vars(optimizer).update(to_tensors(attributes))

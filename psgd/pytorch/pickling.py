@@ -4,6 +4,8 @@ Torch's own pickling copies a whole storage for each view of it, and into the pi
 storage goes once, as an array, which the ranks then map and share.
 """
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,11 @@ import torch
 from torch.nn.utils import parametrize
 
 from psgd.pytorch.optimizers import attributes_of
+from psgd.pytorch.tensors import map_leaves
 
 _SHARED_FROM = 1 << 16  # bytes; a smaller storage is copied, so that it can still be resized
+# The tensors that were on a GPU when they were sent, by id. A worker puts them on its own.
+FROM_A_DEVICE: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 class _Storage:
@@ -34,6 +39,16 @@ def _tensor_of(storage: torch.UntypedStorage, dtype: torch.dtype, place: tuple[A
     return torch.empty(0, dtype=dtype).set_(storage, *place).requires_grad_(grad)
 
 
+def _from_a_device(make: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+    tensor = make(*arguments)
+    FROM_A_DEVICE[id(tensor)] = tensor
+    return tensor
+
+
+def is_on_a_device(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
@@ -53,13 +68,22 @@ class TorchReducer:
 
     def __init__(self) -> None:
         self._storages: dict[tuple[torch.device, int, int], _Storage] = {}
+        self._for_the_server: set[int] = set()
 
     def unshared_addresses(self) -> set[int]:
         """Of the storages pickled so far that only one tensor uses."""
         return {each.address for each in self._storages.values() if each.tensors == 1}
 
     def __call__(self, obj: Any) -> Any:
+        reduced = self._reduced(obj)
+        is_tensor = isinstance(obj, torch.Tensor) and reduced is not NotImplemented
+        if is_tensor and is_on_a_device(obj) and id(obj) not in self._for_the_server:
+            return _from_a_device, (reduced[0], *reduced[1]), *reduced[2:]
+        return reduced
+
+    def _reduced(self, obj: Any) -> Any:
         if isinstance(obj, torch.optim.Optimizer):
+            map_leaves(list(obj.state.values()), torch.Tensor, lambda tensor: self._for_the_server.add(id(tensor)))
             return object.__new__, (type(obj),), attributes_of(obj), None, None, _set_attributes
         if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):  # it refuses to be pickled
             return object.__new__, (type(obj),), vars(obj), None, None, _set_attributes

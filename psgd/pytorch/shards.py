@@ -5,6 +5,7 @@ digest, and a few batches for trials and evaluations.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ class Shards:
             return Stream(lambda epoch: stream, shard, self._options, self._problem.collate_fn).first_pass()
 
         sample, again = self._sample(first_pass(opened)), self._open(shard, 0)
-        first, second = (digest(to_arrays(next(iter(batches)).make())) for batches in (sample, first_pass(again)))
+        first, second = (_digest_of_start(batches, min(2, len(sample))) for batches in (sample, first_pass(again)))
         if first != second and _read_by(opened) is _read_by(again):
             raise InputError("train_data returns a stream that goes on where it was; make a new one in each call")
         size = (opened.batch_size or len(sample[0])) if isinstance(opened, DataLoader) else None
@@ -121,7 +122,7 @@ class Shards:
         else:
             dataset = checked_data(name, opened, problem.needs_parts)
             loader = Loader(options.sampling, None, options.batch_size, options.drop_last, problem.collate_fn)
-        self._sources[shard] = dataset, (source := Source(dataset, loader, problem.float_dtype))
+        self._sources[shard] = dataset, (source := Source(dataset, loader, problem))
         self.use(shard)
         return source
 
@@ -129,7 +130,7 @@ class Shards:
         source, seed = self._sources[shard][1], loading_seed("shard", self._options.seed, shard)
         loader = source.loader
         if not (loader.sampling and loader.batch_size and source.by_row):
-            return Drawn(loader, source.dataset, seed)
+            return Drawn(loader, source.dataset, self._options.seed)  # one seed for all, as in `_open`
         rows = [np.arange(source.by_row.samples)]
         return Sampler(rows, loader.batch_size, loader.sampling, seed, loader.drop_last)
 
@@ -144,6 +145,10 @@ class Shards:
             if rows * givers >= int(wanted) or sum(sizes) * givers >= _MOST_BYTES:
                 break
         return sample
+
+
+def _digest_of_start(batches: Iterable[Batch], count: int) -> str:
+    return digest([to_arrays(batch.make()) for batch in itertools.islice(batches, count)])
 
 
 def _read_by(stream: Any) -> Any:
@@ -179,6 +184,9 @@ class _Streams(StreamFeed):
 
     def epoch(self, shard: int, turn: int) -> int:
         return self._epoch
+
+    def is_over_at(self, shard: int, turn: int) -> bool:
+        return self._streams[shard].is_over_at(turn)
 
     def news(self, shard: int) -> list[Bookmark]:
         news, self._streams[shard].news = self._streams[shard].news, []

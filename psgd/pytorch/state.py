@@ -89,6 +89,16 @@ class TorchState(ModelState):
         return attributes_kept(self.model.modules())
 
     @contextmanager
+    def python_state_kept(self) -> Iterator[None]:
+        buffers = [(module._buffers, dict(module._buffers)) for module in self.model.modules()]
+        try:
+            with attributes_kept(self.model.modules(), fresh_generators=False):
+                yield
+        finally:
+            for own, before in buffers:
+                own.update(before)
+
+    @contextmanager
     def showing(self) -> Iterator[None]:
         with in_modes(self.model, [(self.model, False)]):
             yield

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ def batches_of_stream(
     stream: Any, size: int, collate_fn: Callable[[Any], Any] | None, drop_last: bool = False
 ) -> Iterator[Batch]:
     """A DataLoader yields batches, and any other stream samples."""
+    if type(stream) is DataLoader and stream.batch_size:
+        counting, collate = copy.copy(stream), stream.collate_fn
+        counting.collate_fn = functools.partial(_with_count, collate)
+        yield from itertools.starmap(held, counting)
+        return
     items = iter(stream)
     if isinstance(stream, DataLoader):
         yield from (held(batch, _rows_of(batch, stream.batch_size)) for batch in items)
@@ -42,12 +48,17 @@ def batches_of_stream(
         yield held((collate_fn or default_collate)(samples), len(samples))
 
 
+def _with_count(collate_fn: Callable[[Any], Any], samples: list[Any]) -> tuple[Any, int]:
+    return collate_fn(samples), len(samples)
+
+
 def held(batch: Any, size: int) -> Batch:
     """Each use gets a copy, since a loss may change its batch."""
     return Batch(size, functools.partial(copy.deepcopy, batch))
 
 
 def _rows_of(batch: Any, most: int | None) -> int:
+    """Where nothing counts its samples, the length of its first tensor stands in. Only its weight depends on that."""
     lengths: list[int] = []
     map_leaves(batch, _ARRAYS, lambda array: lengths.extend(array.shape[:1]))
     return max(1, min(filter(None, [*lengths[:1], most]), default=1))
@@ -79,10 +90,16 @@ class Stream:
         return self._recent[turn]
 
     def first_pass(self) -> Iterator[Batch]:
-        self._read()
-        while not self._epoch:
-            yield self._recent.pop(self._turn - 1)[0]
+        with closing(self):  # its DataLoader's processes must not wait for the garbage collector
             self._read()
+            while not self._epoch:
+                yield self._recent.pop(self._turn - 1)[0]
+                self._read()
+
+    def is_over_at(self, turn: int) -> bool:
+        """Just after the turn before it."""
+        epochs = self._options.epochs
+        return epochs is not None and self._recent.get(turn, (None, self._epoch))[1] >= epochs
 
     def close(self) -> None:
         self._stream = None
@@ -94,9 +111,9 @@ class Stream:
         if self._batches is None:
             self._stream = self._open_pass(self._epoch)
             self._batches = self._pass()
-        # A stream may draw its order as it starts, and must draw the same one when it is resumed.
-        use, place = ("pass", self._epoch) if is_fresh else ("batch", self._turn)
-        with seeded(loading_seed(use, self._options.seed, self._shard, place)):
+        # A stream may draw its order as it starts. It must draw the same one on every worker, and when it is resumed.
+        use, place = ("pass", [self._epoch]) if is_fresh else ("batch", [self._shard, self._turn])
+        with seeded(loading_seed(use, self._options.seed, *place)):
             batch = next(self._batches, None)
         if batch is not None:
             self._recent[self._turn] = batch, self._epoch

@@ -16,8 +16,8 @@ from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.options.resolution import obstacle_to_tables
 from psgd.pytorch import optimizers
-from psgd.pytorch.engine import is_compiled
 from psgd.pytorch.flat_model import sparse_weights
+from psgd.pytorch.private import has_gradient_hooks, is_compiled
 
 Group = dict[str, Any]
 _TRIAL_ROWS = 32
@@ -85,7 +85,7 @@ def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Option
     widest = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
     if type(weight) is not nn.Parameter or weight.dtype != widest or not weight.numel() or len(name.split()) > 1:
         return f"a table must be a plain parameter of {widest}"
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    if has_gradient_hooks(weight):
         return "its gradient has a hook"
     if any(map(is_compiled, model.modules())):
         return "the model is compiled"

@@ -1,19 +1,15 @@
 """Small operations on tensors, above all to and from the NumPy arrays that the rest of psgd handles."""
 
-import functools
+from abc import ABC
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
 
 from psgd.core.codecs import bfloat16
 from psgd.errors import InputError
-
-_run_backward = torch.autograd.Variable._execution_engine.run_backward
 
 
 def plain_name(name: str) -> str:
@@ -64,34 +60,23 @@ def to_tensors(tree: Any) -> Any:
     return map_leaves(tree, np.ndarray, to_tensor)
 
 
+class _Movable(ABC):  # noqa: B024
+    """A tensor, or a part of a batch that moves itself, as a PackedSequence or a tokenizer's output does."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return callable(getattr(kind, "to", None))
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
-    if hasattr(batch, "to"):  # a tensor, or a batch class such as a tokenizer's
-        return batch.to(device)
-    return map_leaves(batch, torch.Tensor, lambda tensor: tensor.to(device))
+    return map_leaves(batch, _Movable, lambda part: part.to(device))
+
+
+def home_of(model: torch.nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
 def is_finite(tree: Any) -> bool:
     verdicts: list[bool] = []
     map_leaves(tree, torch.Tensor, lambda tensor: verdicts.append(bool(tensor.to_dense().isfinite().all())))
     return all(verdicts)
-
-
-def are_plain(*tensors: Tensor) -> bool:
-    """Whether a faster kernel may take them: dense float32 on the CPU, under no transform that needs torch's own."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return False
-    if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
-        return False
-    kinds = {(type(t) in (Tensor, torch.nn.Parameter), t.dtype, t.is_cpu, t.layout, t.is_nested) for t in tensors}
-    return kinds == {(True, torch.float32, True, torch.strided, False)}
-
-
-@functools.cache
-def _one(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.ones(shape, dtype=dtype, device=device)
-
-
-def backpropagate(output: torch.Tensor, grad: torch.Tensor | None = None) -> None:
-    """`output.backward(grad)`, without the 10 µs that its argument checks take."""
-    grad = _one(output.shape, output.dtype, output.device) if grad is None else grad
-    _run_backward((output,), (grad,), False, False, (), True, True)

@@ -14,7 +14,7 @@ from psgd.assembly.spec import Spec
 from psgd.core.actions import COMPUTE, READ, RECORD, TAKE, UPDATE, Action, Journal
 from psgd.core.job import APPLIED, LOST, Job
 from psgd.core.layout import Vector
-from psgd.core.objective import Weights
+from psgd.core.objective import EAGER, Weights
 from psgd.core.server import Server
 from psgd.core.streams import Bookmark
 from psgd.core.table_server import executor_for
@@ -36,6 +36,7 @@ class Replay:
     def __init__(self, run: Run, specs: list[Spec]) -> None:
         self._run, self._specs = run, specs
         self.first_different_job: int | None = None
+        self.obstacles: dict[str, None] = {}  # to equal bits
         self.averaged: Weights = {}  # under `ema`, once `weights` has run
 
     def weights(self) -> Weights:
@@ -75,6 +76,8 @@ class Replay:
     def compute(self, job: Job) -> None:
         recorded, rank = job.loss, min(self._topology.rank_of(job.worker), len(self._ranks) - 1)  # a simulation has one
         self._threads.use(self._ranks[rank]["threads"])
+        if why := self._local.worker.engine.choose(kind := self._ranks[rank].get("engine", EAGER), is_proven=True).why:
+            self.obstacles[f"the run's graph was {kind}, which is not possible here ({why}), so try --rtol"] = None
         self._local.compute(job, reads_a_copy=self._ranks[rank].get("transport") in self._copying)
         self._threads.use(self._ranks[0]["threads"])
         if self.first_different_job is None and _as_written(job.loss) != _as_written(recorded):

@@ -52,6 +52,11 @@ class Recorder(Journal):
         self.decided = self._writer.ledger.append  # type: ignore[method-assign]
         self.error: BaseException | None = None  # raised in this process, during the run
 
+    def describe_again(self, **parts: Any) -> None:
+        """Before `record`: amend config.json."""
+        self._writer.config |= parts
+        files.write_json(self._writer.folder.config, self._writer.config, durable=True)
+
     def record(self, runtime: Runtime) -> Outcome:
         """Make the run, and complete the folder however it ends."""
         coordinator, self._runtime = self.coordinator, runtime

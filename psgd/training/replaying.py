@@ -81,7 +81,7 @@ def replay(
     causes = [f"{run.folder.ledger} has changed since the run"] * ledger_changed
     if identical:
         raise ReplayMismatch(f"{causes[0]}, although the weights still match")
-    causes += dict.fromkeys(_other_causes(run, specs[-1]))
+    causes += dict.fromkeys(_other_causes(run, specs[-1])) | engine.obstacles
     start = "" if engine.first_different_job is None else f", starting at job {engine.first_different_job}"
     raise ReplayMismatch(
         f"the weights differ by up to {worst:.3g} (relative, in {name}){start}: "

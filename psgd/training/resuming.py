@@ -25,7 +25,7 @@ _NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "
 _DESCRIBED = ("optimizer", "parameters", "scheduler")  # format version 1 has no scheduler
 _MAY_CHANGE = (
     *_NOT_INHERITED, *LENGTHS, "workers", "max_delay", "on_stale", "eval_every", "checkpoint_every",
-    "worker_time", "link", "pipeline", "transport", "device", "data", "test_data",
+    "worker_time", "link", "pipeline", "transport", "device", "compile", "data", "test_data",
 )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FAILED, FINISHED, STOPPED
 from psgd.core.fingerprint import differences
 from psgd.core.job import Topology
-from psgd.core.objective import Weights
+from psgd.core.objective import EAGER, Weights
 from psgd.core.server import Server
 from psgd.core.time_sheet import Links
 from psgd.errors import InputError
@@ -35,6 +35,7 @@ from psgd.runtimes.mpi.world import Ended, World
 from psgd.runtimes.outcome import Outcome, failure, weights_to_keep
 from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
+from psgd.training.engines import choose_on_ranks
 from psgd.training.progress import Console
 from psgd.training.recorder import Recorder
 from psgd.training.setup import prepare, settle, train_in_process
@@ -224,6 +225,8 @@ class Session:
             world.together(lambda: self._check_probe(config))
             cleanup.enter_context(self._watcher.catching_signals())
             ranks = world.together(lambda: self._get_ready(link, roles, cleanup))
+            if set(kinds := self._choose_engines(roles[0])) != {EAGER}:
+                ranks = [rank | {"engine": kind} for rank, kind in zip(ranks, kinds, strict=True)]
             if self.is_main:
                 outcome = self._serve(link, links, roles.pop(), config | {"ranks": ranks})
                 world.broadcast((self._for_all(outcome), PROCESS.absent))
@@ -249,9 +252,16 @@ class Session:
             cleanup.enter_context(keeping_freed_memory())
             cleanup.enter_context(worker.working(link.read, link.result))
         threads = cleanup.enter_context(Threads().restored())  # last, when every library is loaded
-        count = roll_call.thread_count(self._places, rank, spec.options.threads)
+        count = roll_call.thread_count(self._places, rank, spec)
         threads.use(count)
         return provenance.describe_rank(rank, count, threads, **details)
+
+    def _choose_engines(self, role: Any) -> list[str]:
+        """By rank."""
+        world, topology = self._world, self.spec.topology
+        here = topology.workers_among(roll_call.neighbours(self._places, world.rank))
+        first, engine = topology.rank_of(here[0]) if here else -1, getattr(role, "engine", None)
+        return choose_on_ranks(self.spec, engine, world.together, world.rank, first, self._watcher.notice)
 
     def _serve(self, link: Any, links: Links, server: Server, config: dict[str, Any]) -> Outcome:
         spec, world = self.spec, self._world

@@ -7,7 +7,7 @@ from psgd.assembly.builders import build_server
 from psgd.assembly.probing import take_probe
 from psgd.assembly.settling import check_spec, make_spec, options_for, shards_of
 from psgd.assembly.spec import Spec
-from psgd.core.objective import Weights
+from psgd.core.objective import EAGER, Weights
 from psgd.errors import WriteFailed
 from psgd.host import provenance
 from psgd.host.threads import Threads, allowed_cores, explicit_threads
@@ -17,6 +17,7 @@ from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.simulated import simulated_links, simulator_for
 from psgd.runtimes.watcher import Watcher
 from psgd.training import resuming
+from psgd.training.engines import choose_here
 from psgd.training.guarded_callback import GuardedCallback
 from psgd.training.progress import Console
 from psgd.training.recorder import Recorder
@@ -95,6 +96,8 @@ def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Ou
         ranks = [provenance.describe_rank(0, count, threads, device=local.worker.engine.device)]
         recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher, simulated_links(spec))
         with local.working():
+            if (kind := choose_here(spec, local.worker.engine, watcher.notice)) != EAGER:
+                recorder.describe_again(ranks=[ranks[0] | {"engine": kind}])
             outcome = recorder.record(simulator_for(spec)(spec, recorder.coordinator, local))
     if isinstance(recorder.error, Exception) and not isinstance(recorder.error, WriteFailed):
         raise recorder.error

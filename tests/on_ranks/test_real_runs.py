@@ -14,10 +14,13 @@ import torch
 
 import psgd
 from psgd.core import time_sheet
-from psgd.runtimes.mpi import channel
+from psgd.host import provenance
+from psgd.pytorch import binding, private, staging
+from psgd.pytorch.graphs import choice
+from psgd.runtimes.mpi import channel, roll_call
 from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.pytorch.tallies import COUNTING, Away, Bookmarked, Noisy, counts, tally_problem, unequal
-from tests.support import Counting, Line, Ones, applied, audit
+from tests.support import DEVICES, Counting, Line, Ones, applied, audit
 
 pytestmark = pytest.mark.mpi(min_size=5)
 TRANSPORTS = ["auto", "messages", "mixed"]
@@ -127,6 +130,36 @@ def test_each_worker_opens_its_own_stream_and_no_other_rank_does(train, rank, tr
     assert counts(run) == [2] * 100 and opened == ({rank - 1} if rank else set())
     assert rank != 4 or Bookmarked.loaded == [32]
     assert not run.is_main or psgd.replay(run, problem).identical
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pipelined_device_takes_its_next_read_early_and_straight_from_the_slot(train, device, monkeypatch):
+    early, upload = [], staging.DeviceCopies.upload
+    with monkeypatch.context() as patch:
+        patch.setattr(binding, "CPU", None)
+        patch.setattr(
+            staging.DeviceCopies, "upload", lambda self: early.append(self._landed is not None) or upload(self)
+        )
+        run = train(cnn_problem(), pipeline="on", device=device, batch_size=8, epochs=9, eval_every=10)
+    assert run.summary["loss"] < run.metrics.loss[0] and (run.is_main or any(early))
+    assert not run.is_main or psgd.replay(run, cnn_problem(), rtol=0 if device == "cpu" else 0.1)
+
+
+def test_one_worker_of_each_host_tries_the_graph_and_the_others_follow(train, rank, monkeypatch):
+    checks, check = [], choice._check
+    monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
+    monkeypatch.setattr(choice, "_check", lambda *arguments: checks.append(1) or check(*arguments))
+    run = train(cnn_problem(), "mixed", compile="on", batch_size=10, epochs=2)
+    assert [each["engine"] for each in run.config["ranks"][1:]] == ["compiled"] * 4 and len(checks) == (rank in (1, 3))
+    assert not run.is_main or psgd.replay(run, cnn_problem()).identical
+
+
+def test_a_server_with_a_host_of_its_own_has_threads_for_a_large_model(rank, monkeypatch):
+    monkeypatch.setattr(provenance, "host_name", lambda: "far" if rank else "near")
+    monkeypatch.setattr(roll_call, "allowed_cores", lambda: frozenset({0, 1}))
+    run = psgd.train(Ones(1 << 20), algorithm="auto", updates=12, quiet=True, eval_every="never")
+    assert run.config["ranks"][0]["threads"] == 2 and np.ptp(run.weights["x"]) == 0 > run.weights["x"][0]
+    assert not run.is_main or psgd.replay(run, Ones(1 << 20)).identical
 
 
 def test_little_more_than_the_touched_rows_crosses_a_link(train):

@@ -1,16 +1,9 @@
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 import psgd
-from psgd.core.layout import Vector
-from psgd.options.declared import Options
-from psgd.pytorch.binding import cutter
-from psgd.pytorch.objective import torch_objective
-from psgd.pytorch.stacks.stack import LayerStack
 
 
 def blobs(count, dtype=torch.float32, seed=0):
@@ -53,20 +46,6 @@ def plain_loop(
         loss(model(inputs), targets).backward()
         optimizer.step()
         after_step(step)
-
-
-def gradient_of(problem, channels_last=False):
-    """Each parameter's gradient on all rows as a worker computes it, and whether it came from a layer stack."""
-    rows = np.arange(len(problem.train_data[0]))
-    options = Options(batch_size=len(rows), memory_format="channels_last" if channels_last else "contiguous")
-    objective = torch_objective(problem, options)[0]
-    state, engine = objective.state, objective.engine(0)
-    read, result = Vector(state.layout), Vector(state.layout)
-    state.pack(read)
-    spying = mock.patch.object(LayerStack, "gradient", autospec=True, side_effect=LayerStack.gradient)
-    with spying as spy, engine.bound(read, result):
-        engine.gradient(rows, None)
-    return state.flat.parameter_views(cutter(result.raw)), spy.called
 
 
 class Stateful(nn.Module):

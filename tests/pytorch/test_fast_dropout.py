@@ -5,7 +5,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 from psgd.host.threads import Threads
-from psgd.pytorch.faster_kernels import FasterKernels
+from psgd.pytorch.fast_dropout import FastDropout
 
 
 def unchanged(function):
@@ -23,7 +23,7 @@ PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
 @pytest.fixture(autouse=True)
 def substituted():
     torch.manual_seed(0)
-    with Threads().restored() as threads, FasterKernels(1):
+    with Threads().restored() as threads, FastDropout(1):
         threads.use(1)
         yield
 

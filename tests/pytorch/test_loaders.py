@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import numpy as np
 import psutil
@@ -111,6 +112,21 @@ def test_processes_load_the_same_batches_as_a_job_does_and_end_with_the_run():
 def test_a_loaders_processes_do_the_loading():
     loader = DataLoader(Away(90), 10, num_workers=2, worker_init_fn=Away.move_in)
     assert counts(simulate(tally_problem(loader), workers=1, eval_every="never", **COUNTING)) == [1] * 90 + [0] * 10
+
+
+class OpensLate(Noisy):
+    opened_in = None
+
+    def __getitem__(self, row):
+        self.opened_in = self.opened_in or os.getpid()
+        assert self.opened_in == os.getpid()
+        return super().__getitem__(row)
+
+
+def test_no_process_inherits_what_a_data_set_opens_on_first_use():
+    problem = tally_problem(DataLoader(data.ConcatDataset([OpensLate(100)]), 10, num_workers=1))
+    for _ in range(2):
+        assert simulate(problem, workers=1, eval_samples=20).status == "finished"
 
 
 def test_before_job_reaches_the_data_of_a_loader_that_has_processes(capsys):

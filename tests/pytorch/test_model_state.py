@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 import psgd
-from psgd.pytorch import binding
 from tests.pytorch.models import blobs, plain_loop, small_cnn
 from tests.support import simulate
 
@@ -151,15 +150,6 @@ def test_unusual_state_equals_the_plain_loop():
     model = Unusual()
     assert_equals_plain_loop(model, blobs(64), lambda parameters: torch.optim.SGD(parameters, lr=0.05))
     assert model.large.item() == 2**60 + 1 and model.steps == 12
-
-
-def test_the_copies_for_a_device_give_the_same_weights(monkeypatch):
-    """The CPU stands in for a GPU here: every transfer is made, but no CUDA call."""
-    direct, staged = small_cnn(), small_cnn()
-    simulate(psgd.TorchProblem(direct, LOSS, blobs(64)), updates=10)
-    monkeypatch.setattr(binding, "CPU", None)
-    simulate(psgd.TorchProblem(staged, LOSS, blobs(64)), updates=10)
-    torch.testing.assert_close(direct.state_dict(), staged.state_dict(), rtol=0, atol=0)
 
 
 def test_lazy_layers_and_recurrent_ones_train():

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -83,3 +84,33 @@ def test_a_function_that_gives_every_worker_everything_is_pointed_out(capsys):
 def test_what_shards_rule_out_is_refused(opener, options, message):
     with pytest.raises(psgd.InputError, match=message):
         simulate(tally_problem(opener), **options)
+
+
+def test_rows_may_be_shuffled_before_they_are_split():
+    def in_a_generator(shard, shards):
+        yield from torch.randperm(100)[shard::shards].float()
+
+    assert counts(simulate(tally_problem(in_a_generator), batch_size=3, epochs=2, **COUNTING)) == [2] * 100
+
+
+@pytest.mark.parametrize("stop", [16, 17])
+def test_a_resumed_stream_draws_what_an_unbroken_one_does(stop):
+    options = COUNTING | {"batch_size": 1, "workers": 1, "seed": 0, "resume": True}
+    for out, updates in (("whole", 40), ("parts", stop), ("parts", 40)):
+        run = simulate(tally_problem(unequal(Bookmarked, (0, 100))), updates=updates, out=out, **options)
+    assert (run.weights["counts"] == psgd.load_run("whole").weights["counts"]).all()
+
+
+def test_the_last_job_of_local_steps_ends_with_its_stream():
+    assert counts(simulate(tally_problem(unequal(Shuffled)), batch_size=2, local_steps=8, **COUNTING)) == [1] * 100
+
+
+def test_streamed_loaders_count_their_samples_start_anew_and_leave_no_process():
+    def loader(rows):
+        return DataLoader(Shuffled(rows), 7, num_workers=1, collate_fn=lambda samples: torch.stack(samples)[None])
+
+    children = psutil.Process().children()
+    problem = tally_problem(unequal(loader, (0, 100)), test_data=DataLoader(Shuffled(range(9)), 4))
+    run = simulate(problem, workers=1, eval_every=8)
+    assert run.ledger.samples.sum() == 100 and run.metrics.test_loss.notna().all()
+    assert psutil.Process().children() == children

@@ -14,6 +14,7 @@ from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
 from psgd.core.writes import GrantedWrites
+from psgd.host.team import TEAM
 from psgd.runtimes.mpi.deadlines import Deadlines
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.process import PROCESS
@@ -124,7 +125,7 @@ class RemoteWorkers(Runtime):
     def read(self, job: Job) -> None:
         slot = job.slot
         self._busy[slot] = job
-        self._link.reads[slot].raw[:] = self._x.raw
+        TEAM.copy(self._link.reads[slot].raw, self._x.raw)
         self._link.send(slot, COMPUTE, job.number, job.turn, coming=job.coming)
 
     def compute(self, job: Job) -> None:
@@ -239,7 +240,7 @@ class CodedReads(RemoteWorkers):
 
     def read(self, job: Job) -> None:
         self._busy[job.slot], read = job, self._link.reads[job.slot]
-        read.raw[:] = self._x.raw
+        TEAM.copy(read.raw, self._x.raw)
         change = self._copies.read(job.worker, job.read_version, read.values, self._rooms[job.slot])
         self._link.send(job.slot, COMPUTE, job.number, job.turn, coded=change, coming=job.coming)
 

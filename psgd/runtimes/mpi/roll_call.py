@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import digest
 from psgd.core.objective import ModelState
-from psgd.host import provenance
+from psgd.host import provenance, team
 from psgd.host.threads import allowed_cores, explicit_threads, fair_shares
 from psgd.runtimes.mpi.world import World
+
+_MOST_SERVER_THREADS = 8  # by when memory is the limit
 
 
 class Whereabouts(NamedTuple):
@@ -24,11 +27,14 @@ def neighbours(places: Sequence[Whereabouts], rank: int) -> list[int]:
     return [other for other, place in enumerate(places) if place.host == places[rank].host]
 
 
-def thread_count(places: Sequence[Whereabouts], rank: int, option: int | None) -> int:
-    if rank == 0:
-        return 1  # its work is short and bound by memory, and threads would spin on the workers' cores
+def thread_count(places: Sequence[Whereabouts], rank: int, spec: Spec) -> int:
     ranks = neighbours(places, rank)
-    return explicit_threads(option) or fair_shares([places[other].cores for other in ranks])[ranks.index(rank)]
+    share = fair_shares([places[other].cores for other in ranks])[ranks.index(rank)]
+    if spec.topology.worker_at(rank) >= 0:
+        return explicit_threads(spec.options.threads) or share
+    # A server's work is short and bound by memory, and its threads would spin on the cores of any CPU workers.
+    has_cores = spec.options.device != "cpu" or not spec.topology.workers_among(ranks)
+    return min(share, _MOST_SERVER_THREADS) if has_cores and spec.layout.dimension >= team.LARGE else 1
 
 
 def share_weights(world: World, state: ModelState) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.job import NO_JOBS
 from psgd.core.layout import ALIGNMENT, Fetch, Layout, Vector, Wanted, aligned
+from psgd.core.objective import Staging
 from psgd.core.time_sheet import Traffic
 from psgd.host.affinity import SharedCore
 from psgd.host.anonymous_file import Handle, anonymous_file
@@ -209,7 +210,12 @@ class SharedMemoryWorker:
 
 
 class TwoSlotWorker(SharedMemoryWorker):
-    """A model is bound to one read and one result, so it works on copies of each slot's."""
+    """A model is bound to one read and one result, so it works on copies of each slot's.
+
+    A device has its own copies anyway. So with its `staging`, a job's values go straight from and to the slot.
+    """
+
+    staging: Staging | None = None
 
     def __init__(self, invitation: Invitation, layout: Layout, worker: int) -> None:
         super().__init__(invitation, layout, worker)
@@ -217,11 +223,24 @@ class TwoSlotWorker(SharedMemoryWorker):
 
     def receive(self) -> tuple[Any, ...]:
         words = super().receive()
-        self._slot = words[4]
-        self.read.raw[:] = self._region.reads[self._slot].raw
+        self._slot = slot = words[4]
+        is_direct = self.staging and words[0] == COMPUTE
+        read, result = (self._region.reads[slot], self._region.results[slot]) if is_direct else (self.read, self.result)
+        part = self.read.layout.rest_of_read if is_direct else slice(None)
+        self.read.raw[part] = self._region.reads[slot].raw[part]
+        if self.staging:
+            self.staging.use(read.values, result.values, self._upcoming)
         return words
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
         if kind == RESULT:
-            self._region.results[self._slot].raw[:] = self.result.raw
+            part = self.result.layout.rest_of_result if self.staging else slice(None)
+            self._region.results[self._slot].raw[part] = self.result.raw[part]
         super().reply(kind, samples, loss, seconds)
+
+    def _upcoming(self) -> np.ndarray | None:
+        """The values of the next job's read, if its order has come."""
+        if not self._put_by and select.select([self._orders], [], [], 0)[0]:
+            self._put_by.append(self._next_order())
+        is_job = self._put_by and self._put_by[0][0] == COMPUTE
+        return self._region.reads[self._put_by[0][4]].values if is_job else None

@@ -7,10 +7,11 @@ import numpy as np
 
 from psgd.assembly.spec import Spec
 from psgd.core.layout import Wanted
-from psgd.core.worker import JobWorker
+from psgd.core.worker import JobWorker, Worker
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FAILURE, METRICS, NEWS, RESULT, SEEK, STOP, WorkerEnd
+from psgd.runtimes.mpi.shared_memory import TwoSlotWorker
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import failure
 
@@ -32,6 +33,8 @@ def work(world: World, link: WorkerEnd, worker: JobWorker, spec: Spec) -> None:
         return rows
 
     link.read.fetch = fetch
+    if isinstance(link, TwoSlotWorker) and isinstance(worker, Worker):  # any other works on the values in the host
+        link.staging = worker.engine.staging
     compute, clock = link.carrying_on(slowed if job_seconds else worker.compute), time.perf_counter
     evaluate = link.carrying_on(lambda version: worker.evaluate(version))
     while True:

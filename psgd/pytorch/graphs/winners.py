@@ -9,6 +9,7 @@ Channels-last, each row of a patch is contiguous, and is cut into pieces of one 
 overhangs it. In `weight_grad` that part is ignored, and in `weight` it holds zeros.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +18,7 @@ import torch
 from torch import Tensor
 
 from psgd.compiling import compiled
-from psgd.pytorch.stacks.pieces import LANES, PIECES, add_pieces
-from psgd.pytorch.stacks.steps import Weights
+from psgd.pytorch.graphs.pieces import LANES, PIECES, add_pieces
 
 _at = np.uint64  # an unsigned index spares the check for a negative one
 
@@ -66,17 +66,25 @@ def _by_input(out: Any, in_patch: Any, weight: Any, in_filter: Any, corners: Any
                 add_pieces(out, patch_start, in_patch, weight, in_filter, piece, starts, factors, begin, end)
 
 
-class WinnersGradient:
-    """For one convolution, whose input and output have these shapes."""
+def gradients(
+    grad: Tensor, winners: Tensor, x: Tensor, weight: Tensor, stride: list[int], padding: list[int], of_input: bool
+) -> tuple[Tensor, Tensor]:
+    """Of the input, if that is wanted, and of the weight. `grad` is that of the pooled values."""
+    return _convolution(x.shape, weight.shape, tuple(stride), tuple(padding))(grad, winners, x, weight, of_input)
 
-    def __init__(
-        self, weights: Weights, inputs: torch.Size, outputs: torch.Size, stride: Sequence[int], padding: Sequence[int]
-    ) -> None:
-        self._weights = weights
-        (count, channels, height, width), (filters, _, rows, columns) = inputs, weights.weight.shape
+
+@functools.cache
+def _convolution(*geometry: Any) -> "_Convolution":
+    return _Convolution(*geometry)
+
+
+class _Convolution:
+    def __init__(self, inputs: torch.Size, weight: torch.Size, stride: Sequence[int], padding: Sequence[int]) -> None:
+        (count, channels, height, width), (filters, _, rows, columns) = inputs, weight
+        outputs = [(inputs[2 + axis] + 2 * padding[axis] - weight[2 + axis]) // stride[axis] + 1 for axis in (0, 1)]
         line = (width + 2 * padding[1]) * channels
         image = (height + 2 * padding[0]) * line
-        down, across = np.arange(outputs[2]) * stride[0] * line, np.arange(outputs[3]) * stride[1] * channels
+        down, across = np.arange(outputs[0]) * stride[0] * line, np.arange(outputs[1]) * stride[1] * channels
         self._corners = np.add.outer(down, across).ravel()
         in_patch = np.add.outer(np.arange(rows) * line, np.arange(0, columns * channels, LANES))
         self._in_patch = np.pad(in_patch.ravel(), (0, -in_patch.size % PIECES))
@@ -84,27 +92,23 @@ class WinnersGradient:
         filter_size, filter_row = len(self._in_filter) * LANES, in_patch.shape[1] * LANES
         first_pixel = padding[0] * line + padding[1] * channels
         self._images = _Padded(count * image + LANES, inputs, (image, 1, line, channels), first_pixel)
-        self._filters = _Padded(filters * filter_size, weights.weight.shape, (filter_size, 1, filter_row, channels), 0)
-        nothing = np.zeros(0, np.float32)
-        no_winners = (self._corners, nothing.reshape(0, 0, 0), np.zeros((0, 0, 0), np.int64))
-        for kernel in (_by_weight, _by_input):  # loaded now, before the clock starts
-            kernel(nothing, self._in_patch, nothing, self._in_patch, *no_winners)
+        self._filters = _Padded(filters * filter_size, weight, (filter_size, 1, filter_row, channels), 0)
 
-    def __call__(self, grad: Tensor, x: Tensor, winners: Tensor) -> Tensor:
-        """Write the gradients of the weights, and return the grad by the input."""
-        weight, _, weight_grad, bias_grad, is_first = self._weights
-        grad, winners = (each.permute(0, 2, 3, 1).flatten(1, 2).contiguous() for each in (grad, winners))
-        if bias_grad is not None:
-            torch.sum(grad.flatten(0, 1), 0, out=bias_grad)
-        found = (self._corners, grad.numpy(), winners.numpy())
-        out, filters = self._filters.zeros()
+    def __call__(
+        self, grad: Tensor, winners: Tensor, x: Tensor, weight: Tensor, of_input: bool
+    ) -> tuple[Tensor, Tensor]:
+        found = (
+            self._corners,
+            *(each.permute(0, 2, 3, 1).flatten(1, 2).contiguous().numpy() for each in (grad, winners)),
+        )
+        out, weight_grad = self._filters.zeros()
         _by_weight(out, self._in_filter, self._images.holding(x), self._in_patch, *found)
-        weight_grad.copy_(filters)
-        if is_first:
-            return grad
-        out, input_grad = self._images.zeros()
-        _by_input(out, self._in_patch, self._filters.holding(weight), self._in_filter, *found)
-        return input_grad
+        input_grad = x.new_empty(0)
+        if of_input:
+            out, padded = self._images.zeros()
+            _by_input(out, self._in_patch, self._filters.holding(weight), self._in_filter, *found)
+            input_grad = torch.empty_like(x, memory_format=torch.channels_last).copy_(padded)
+        return input_grad, torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight_grad)
 
 
 class _Padded(NamedTuple):
