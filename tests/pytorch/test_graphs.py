@@ -93,7 +93,7 @@ def engine_of(model, loss=F.cross_entropy, data=(INPUTS, LABELS), exactly=False,
         lambda self, x: x + self.norm(x).relu(),
         lambda self, x: x.tanh(),  # the norm is unused, and so must not decay
         lambda self, x: F.dropout(x, 0.3, self.training) + F.dropout(x.repeat(20, 1), 0.5, self.training)[: len(x)],
-        lambda self, x: x + torch.randn_like(x) * random.random(),
+        lambda self, x: x + torch.randn_like(x) * random.uniform(0, 1),
         lambda self, x: Reversed.apply(x) @ self.last.weight.T @ self.last.weight,
         Net.with_a_cache,
     ],

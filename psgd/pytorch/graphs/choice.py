@@ -57,7 +57,7 @@ def chosen_graph(trials: Trials, kind: str, is_proven: bool, must_pay: bool) -> 
             graph.close()
             return None, Choice(EAGER, "its graph is no faster")
         except Exception as error:
-            why = why or _cause(error)
+            why = _cause(error)
             graph.close()
             if not graph.used:  # so it did not get as far as the compiler
                 break
