@@ -36,14 +36,17 @@ class Cluster:
     def command_on(self, host: int, line: str) -> list[str]:
         return [self.login, self.addresses[host], line]
 
-    def mpiexec(self, line: str) -> list[str]:
-        """The command that runs one rank on each host, under this Python's MPI."""
+    def mpiexec(self, line: str, rounds: int = 1) -> list[str]:
+        """The command that goes so many times round the hosts with a rank for each, under this Python's MPI."""
         launcher, hosts = str(Path(sysconfig.get_path("scripts"), "mpiexec")), ",".join(self.addresses)
         if "Open MPI" in _run(f"{launcher} --version"):
-            flags = f"--allow-run-as-root --bind-to none --prtemca plm_ssh_agent {self.login} --host {hosts}"
+            hosts = ",".join(f"{address}:{rounds}" for address in self.addresses)
+            flags = (
+                f"--allow-run-as-root --bind-to none --prtemca plm_ssh_agent {self.login} --map-by node --host {hosts}"
+            )
         else:
             flags = f"-launcher ssh -launcher-exec {self.login} -iface eth0 -hosts {hosts}"
-        return self.command_on(0, f"exec {launcher} {flags} -n {len(self.addresses)} {line}")
+        return self.command_on(0, f"exec {launcher} {flags} -n {rounds * len(self.addresses)} {line}")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Kill a random rank, mpiexec or psgd itself at a random moment, resume, and repeat; then audit the whole run.
 
-python benchmarks/kills.py [KILLS]
+python benchmarks/kills.py [KILLS] [SERVERS]
 """
 
 import os
@@ -20,14 +20,14 @@ import psgd
 OPTIONS = "train digits --resume --quiet --worker-time 0.002 --checkpoint-every 25 --eval-every 100 --aggregate 2"
 
 
-def kill_once(out: Path, scratch: Path, rng: random.Random) -> str:
+def kill_once(out: Path, scratch: Path, rng: random.Random, servers: int) -> str:
     more = f"--updates 1000000 --workers {rng.randint(1, 4)} --transport {rng.choice(['auto', 'messages'])}"
-    words = [sys.executable, "-m", "psgd", *OPTIONS.split(), *more.split(), "--out", str(out)]
+    words = [sys.executable, "-m", "psgd", *OPTIONS.split(), *more.split(), f"--servers={servers}", "--out", str(out)]
     parent = psutil.Popen(words, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE, text=True)
     while len(parent.children(recursive=True)) < 3:
         assert parent.poll() is None, parent.stderr.read()
         time.sleep(0.02)
-    time.sleep(rng.uniform(0, 2))
+    time.sleep(rng.uniform(0, 1 + servers))  # more ranks take longer to start
     family = [parent, *parent.children(recursive=True)]
     victim = rng.choice(family)
     role = "psgd" if victim is parent else "rank" if "python" in victim.name() else "launcher"
@@ -47,11 +47,11 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def main(kills: int) -> None:
+def main(kills: int = 50, servers: int = 1) -> None:
     shared_before, rng = set(os.listdir("/dev/shm")), random.Random(0)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "run")
-        victims = Counter(kill_once(out, Path(scratch), rng) for _ in range(kills))
+        victims = Counter(kill_once(out, Path(scratch), rng, servers) for _ in range(kills))
         updates = int(psgd.load_run(out).ledger.version.max()) + 100
         run = psgd.train("digits", out=out, resume=True, updates=updates, quiet=True)
         jobs = sorted(run.ledger.job[run.ledger.outcome == "applied"])
@@ -64,4 +64,4 @@ def main(kills: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50)
+    main(*map(int, sys.argv[1:]))

@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from ddp import HOOKS, wrapped
 from hosts import ONLY_TCP, cluster
 from timing import keywords_of, medians, print_table, summary_of
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import psgd
 
 DDP = ("DDP", "DDP, fp16 hook", "DDP, PowerSGD")
+PER_HOST = "per-host"  # a server on each worker's host, and so DDP's hardware
 _DEPTH = 8
 
 
@@ -40,6 +41,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "200mbit": Setting("200mbit", (*DDP, "--pipeline off", "", "--wire int8", "--wire int4")),
+    "servers": Setting("200mbit", (DDP[0], "", *(f"--servers {count}" for count in (2, 4, 8, PER_HOST)))),
     "20mbit": Setting("20mbit", (*DDP, "--wire int4", "--wire int4 --local-steps 16")),
     "large": Setting("1gbit", (*DDP, "--pipeline off", ""), 2, 11_000_000, 1.0),
     "medium": Setting("500mbit", (*DDP, "", "--wire int8", "--local-steps 4"), 5, 2_600_000, 0.25),
@@ -73,7 +75,9 @@ def problem(setting: Setting | None = None) -> psgd.TorchProblem:
 
 def measured(name: str, contender: str, seconds: float) -> float:
     setting, here = SETTINGS[name], os.path.abspath(__file__)
-    rates = [setting.rate] * (setting.workers - (contender in DDP)) + [setting.last_rate or setting.rate]
+    servers = "0" if contender in DDP else keywords_of(contender).get("servers", "1")
+    count = setting.workers + (0 if servers == PER_HOST else int(servers))
+    rates = [setting.rate] * (count - 1) + [setting.last_rate or setting.rate]
     environment = os.environ | ONLY_TCP | {"SETTING": name, "PYTHONPATH": os.path.dirname(here)}
     with cluster(rates, setting.latency_ms) as hosts, tempfile.TemporaryDirectory() as out:
         if contender in DDP:
@@ -86,7 +90,8 @@ def measured(name: str, contender: str, seconds: float) -> float:
                 for rank in ranks:
                     rank.kill()
         line = f"{sys.executable} -m psgd train {here}:problem --out {out} --seconds {seconds} --eval-every never"
-        command = hosts.mpiexec(f"{line} --threads 1 --quiet {contender}")
+        options = contender.replace(PER_HOST, str(count))
+        command = hosts.mpiexec(f"{line} --threads 1 --quiet {options}", rounds=1 + (servers == PER_HOST))
         subprocess.run(command, check=True, env=environment, timeout=seconds + 240)
         return _rate(psgd.load_run(out).summary, contender)
 
@@ -111,13 +116,7 @@ def ddp_rank(hook: int, rank: int, seconds: float) -> None:
     setting, given = SETTINGS[os.environ["SETTING"]], problem()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", "tcp://192.0.2.1:29500", rank=rank, world_size=setting.workers)
-    # Four buckets overlap best. PowerSGD's collectives keep their order on gloo only within one.
-    model = nn.parallel.DistributedDataParallel(given.model, bucket_cap_mb=setting.parameters / 2**20 * (1, 1, 8)[hook])
-    if hook == 1:
-        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    elif hook == 2:
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    model = wrapped(given.model, HOOKS[hook])
     optimizer, (inputs, targets) = torch.optim.SGD(model.parameters(), 0.01), given.train_data
     steps = torch.tensor(3)
     for _ in range(2):
@@ -151,11 +150,11 @@ def main() -> None:
         rates = medians(
             {each: functools.partial(measured, name, each, given.seconds) for each in contenders}, given.rounds
         )
-        rows = [
-            (each if each in DDP else f"psgd {each}", f"{rate:.3g}",
-             "" if each in DDP or setting.last_rate else f"{predicted(setting, each, given.seconds):.3g}")
-            for each, rate in rates.items()
-        ]  # fmt: skip
+        rows = []
+        for each, rate in rates.items():
+            can_simulate = not (each in DDP or PER_HOST in each or setting.last_rate)
+            simulated = f"{predicted(setting, each, given.seconds):.3g}" if can_simulate else ""
+            rows.append((each if each in DDP else f"psgd {each}", f"{rate:.3g}", simulated))
         print_table((f"{name}: at most {setting.workers / setting.gradient_seconds:g}", "measured", "simulated"), rows)
 
 

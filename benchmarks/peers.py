@@ -14,7 +14,6 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +23,6 @@ from torch.distributed import rpc
 from torch.utils.data import DataLoader, TensorDataset
 from workloads import Workload, build
 
-SNAPSHOT_SECONDS = 0.25
-
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
@@ -34,13 +31,11 @@ class Trial:
     seconds: float
     workers: int = 2
     lr: float = 0.01
-    warm_up: int = 0  # steps over which the step size rises to lr
     seed: int = 0
     adam: bool = False
     channels_last: bool = False
     device: str = "cpu"
     step_seconds: tuple[float, ...] = ()  # emulated compute, for each worker
-    snapshots: str | None = None  # a folder where rank 0 saves the model as it goes
 
 
 def gradients_per_second(trial: Trial) -> float:
@@ -98,14 +93,14 @@ def _process(rank: int, trial: Trial, shared: Any, meeting: str, barrier: Any, r
             "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo", meeting, rank=rank, world_size=trial.workers
         )
     if rank < trial.workers:
-        rates[rank] = _time(_stepper(rank, trial, workload, model), rank, trial, model, barrier)
+        rates[rank] = _time(_stepper(rank, trial, workload, model), trial, barrier)
         barrier.wait()
     if trial.peer == "rpc":
         rpc.shutdown()
     os._exit(0)  # gloo may abort in its own teardown
 
 
-def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module) -> Callable[[int], None]:
+def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module) -> Callable[[], None]:
     batches, parameters = _batches(workload), list(model.parameters())
     forward = (
         torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if trial.peer == "ddp" else model
@@ -119,9 +114,7 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
 
     update = {"rpc": through_server, "ceiling": lambda: None}.get(trial.peer, optimizer.step)
 
-    def step(done: int) -> None:
-        if trial.warm_up:
-            optimizer.param_groups[0]["lr"] = trial.lr * min(1, (done + 1) / trial.warm_up)
+    def step() -> None:
         began = time.perf_counter()
         inputs, targets = next(batches)
         if trial.device == "cuda":
@@ -139,26 +132,21 @@ def _stepper(rank: int, trial: Trial, workload: Workload, model: torch.nn.Module
     return step
 
 
-def _time(step: Callable[[int], None], rank: int, trial: Trial, model: torch.nn.Module, barrier: Any) -> float:
+def _time(step: Callable[[], None], trial: Trial, barrier: Any) -> float:
     steps: Any = itertools.count()
-    if trial.peer == "ddp" or not trial.snapshots:
-        state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        for count in (3, 3 if trial.step_seconds else 10):
-            began = time.perf_counter()
-            for _ in range(count):
-                step(0)
-        if trial.peer == "ddp":  # all must take the same number of steps, from the untrained model
-            planned = torch.tensor(int(count * trial.seconds / (time.perf_counter() - began)) + 1)
-            dist.broadcast(planned, 0)
-            model.load_state_dict(state)
-            steps = range(int(planned))
+    for count in (3, 3 if trial.step_seconds else 10):
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+    if trial.peer == "ddp":  # all must take the same number of steps
+        planned = torch.tensor(int(count * trial.seconds / (time.perf_counter() - began)) + 1)
+        dist.broadcast(planned, 0)
+        steps = range(int(planned))
     barrier.wait()
-    began, done, saved = time.perf_counter(), 0, 0.0
+    began, done = time.perf_counter(), 0
     for _ in steps:
-        step(done)
+        step()
         done, elapsed = done + 1, time.perf_counter() - began
-        if trial.snapshots and rank == 0 and elapsed > saved + SNAPSHOT_SECONDS:
-            torch.save(model.state_dict(), Path(trial.snapshots, f"{(saved := elapsed):09.3f}"))
         if elapsed > trial.seconds and trial.peer != "ddp":
             break
     return done / elapsed

@@ -31,27 +31,10 @@ def loss_of(name: str, algorithm: str, workers: int, seed: int, real: bool = Fal
     problem = recipe.problem()
     options = keywords_of(f"--algorithm {algorithm}")
     per_update = (workers if options["algorithm"] == "sync" else 1) * int(options.get("local_steps", 1))
-    updates = max(1, recipe.gradients // per_update)
-
-    def scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
-        # Taken at each update's middle, so that none of sync's few updates has a step size of 0.
-        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda k: recipe.schedule(min(1, (k + 0.5) / updates)))
-
     clock: dict[str, Any] = {} if real else {"simulate": True, "worker_time": "lognormal:1,0.2"}
+    given = recipe.options(problem.model, per_update, lr_factor) | clock | options
     try:
-        loss = summary_of(
-            problem,
-            workers=workers,
-            updates=updates,
-            batch_size=recipe.batch_size,
-            optimizer=recipe.optimizer(problem.model, recipe.lr * lr_factor),
-            lr_scheduler=scheduler,
-            lr_scheduler_interval="update",
-            clip_grad_norm=recipe.clip_grad_norm,
-            seed=seed,
-            threads=1,
-            **clock | options,
-        )["test_loss"]
+        loss = summary_of(problem, workers=workers, seed=seed, threads=1, **given)["test_loss"]
     except psgd.Diverged:
         loss = math.inf
     print(f"  {name}, {algorithm} on {workers}, seed {seed}: {loss:.4g}", file=sys.stderr, flush=True)
@@ -93,14 +76,16 @@ def compare(names: Sequence[str], counts: Sequence[int], algorithms: Sequence[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"of {', '.join(RECIPES)}; by default all")
+    parser.add_argument(
+        "recipes", nargs="*", metavar="RECIPE", help=f"of {', '.join(RECIPES)}; by default the first four"
+    )
     parser.add_argument("--workers", type=int, nargs="+", help="by default 4, 16 and 64, or with --real only 4")
     parser.add_argument("--algorithms", nargs="+", default=["auto", "sync", "con"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--real", action="store_true", help="start MPI ranks")
     parser.add_argument("--step-sizes", action="store_true", help="try multiples of each step size on one worker")
     given = parser.parse_args()
-    names = given.recipes or list(RECIPES)
+    names = given.recipes or list(RECIPES)[:4]
     if unknown := [name for name in names if name not in RECIPES]:
         parser.error(f"no such recipe: {', '.join(unknown)}")
     torch.set_num_threads(1)

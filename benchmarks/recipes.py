@@ -1,4 +1,4 @@
-"""Serial training recipes for quality.py. The overlap rule was not tuned to any of them.
+"""Serial training recipes. The overlap rule was not tuned to any of them.
 
 Step sizes were chosen with `python benchmarks/quality.py --step-sizes`, which runs one worker only.
 """
@@ -7,11 +7,12 @@ import ast
 import copy
 import functools
 import math
+import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn, optim
@@ -20,6 +21,9 @@ from workloads import FASHION
 
 import psgd
 from psgd.problems.data.images import read_idx_folder
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import nanogpt
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -36,6 +40,19 @@ class Recipe(NamedTuple):
     gradients: int
     batch_size: int
     clip_grad_norm: float | None = None
+
+    def scheduler(self, optimizer: optim.Optimizer, updates: int) -> optim.lr_scheduler.LRScheduler:
+        # Taken at each update's middle, so that none of a few updates has a step size of 0.
+        return optim.lr_scheduler.LambdaLR(optimizer, lambda k: self.schedule(min(1, (k + 0.5) / updates)))
+
+    def options(self, model: nn.Module, gradients_per_update: int = 1, lr_factor: float = 1) -> dict[str, Any]:
+        """For `psgd.train`."""
+        updates = max(1, self.gradients // gradients_per_update)
+        return {
+            "updates": updates, "batch_size": self.batch_size, "clip_grad_norm": self.clip_grad_norm,
+            "optimizer": self.optimizer(model, self.lr * lr_factor), "lr_scheduler_interval": "update",
+            "lr_scheduler": lambda optimizer: self.scheduler(optimizer, updates),
+        }  # fmt: skip
 
 
 def cosine(done: float) -> float:
@@ -160,6 +177,48 @@ def autoencoder() -> psgd.TorchProblem:
     return psgd.TorchProblem(model, nn.MSELoss(), (train, train), (test, test))
 
 
+def cnn() -> psgd.TorchProblem:
+    """411,914 parameters, most of them in one dense layer."""
+    model = nn.Sequential(
+        _normed(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), _normed(16, 32, 3), nn.ReLU(),
+        nn.Flatten(), nn.Linear(32 * 7 * 7, 256), nn.ReLU(), nn.Linear(256, 10),
+    )  # fmt: skip
+    return psgd.TorchProblem(model, nn.CrossEntropyLoss(), *_fashion())
+
+
+def gpt(width: int) -> psgd.TorchProblem:
+    train, test = nanogpt.windows()
+    return psgd.TorchProblem(nanogpt.GPT(width), nanogpt.next_letter_loss, train.tensors, test.tensors)
+
+
+class _Tastes(nn.Module):
+    def __init__(self, users: int, items: int) -> None:
+        super().__init__()
+        self.users, self.items = nn.Embedding(users, 16, sparse=True), nn.Embedding(items, 16, sparse=True)
+        for table in (self.users, self.items):
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, pairs: torch.Tensor) -> torch.Tensor:
+        return (self.users(pairs[:, 0]) * self.items(pairs[:, 1])).sum(1)
+
+
+def recommender() -> psgd.TorchProblem:
+    """Matrix factorisation of made-up ratings: tastes of rank 4 plus noise, with a few items far more popular."""
+    source, users, items, ratings = torch.Generator().manual_seed(0), 20_000, 5_000, 2_000_000
+    who = torch.randint(users, (ratings,), generator=source)
+    what = (torch.rand(ratings, generator=source) ** 2 * items).long()
+    tastes, traits = (torch.randn(count, 4, generator=source) for count in (users, items))
+    stars = (tastes[who] * traits[what]).sum(1) / 2 + 0.5 * torch.randn(ratings, generator=source)
+    pairs = torch.stack([who, what], 1)
+    return psgd.TorchProblem(
+        _Tastes(users, items), nn.MSELoss(), (pairs[9999:], stars[9999:]), (pairs[:9999], stars[:9999])
+    )
+
+
+def _adagrad(model: nn.Module, lr: float) -> optim.Optimizer:
+    return optim.Adagrad(model.parameters(), lr)
+
+
 def _nesterov(model: nn.Module, lr: float) -> optim.Optimizer:
     return optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True, weight_decay=5e-4)
 
@@ -191,4 +250,16 @@ RECIPES = {
     "lstm": Recipe(lstm, _adam, 0.04, cosine, 1280, 16, 1.0),
     "finetune": Recipe(finetune, _grouped_adamw, 0.0004, triangle, 512, 8, 1.0),
     "autoencoder": Recipe(autoencoder, _rmsprop, 0.004, one_drop, 2560, 32),
+    "cnn": Recipe(cnn, _nesterov, 0.02, cosine, 1280, 32),
+    "transformer": Recipe(functools.partial(gpt, 128), nanogpt.adamw, 0.005, nanogpt.schedule, 1280, 8, 1.0),
+    "recommender": Recipe(recommender, _adagrad, 0.3, lambda done: 1.0, 3840, 512),
+    "nanogpt": Recipe(
+        functools.partial(gpt, 64),
+        nanogpt.adamw,
+        nanogpt.LR,
+        nanogpt.schedule,
+        2000,
+        nanogpt.BATCH_SIZE,
+        nanogpt.MAX_NORM,
+    ),
 }

@@ -134,9 +134,14 @@ def train(arguments: list[str], workers: list[Worker], advice: str) -> int:
     # Each container takes itself for a host of its own, and would use every core of the one that they share.
     threads = explicit_threads(None) or fair_shares([allowed_cores()] * len(workers))[0]
     launcher = ["mpiexec", "-launcher", "manual", "-localhost", hosts[0], "-hosts", ",".join(hosts)]
+    parser = argparse.ArgumentParser("psgd train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--servers")
+    given, others = parser.parse_known_args(arguments)
+    if per_host := given.servers == "per-host":  # the ranks go round the hosts twice
+        arguments = [*others, "--servers", str(len(hosts))]
     # In sessions of their own, a terminal's Ctrl-C reaches only this process.
     mpiexec = subprocess.Popen(
-        [*launcher, "-n", str(len(hosts)), "psgd", "train", *arguments],
+        [*launcher, "-n", str(len(hosts) * (1 + per_host)), "psgd", "train", *arguments],
         env=os.environ | {"OMP_NUM_THREADS": str(threads)},
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True,
     )  # fmt: skip

@@ -3,6 +3,7 @@
 #
 # Train in a server container and --workers worker containers, and remove them afterwards.
 # The default is 4 workers, or on --resume as many as the run had.
+# --servers S adds a container for each further server. With --servers per-host, each container has a server and a worker.
 # The containers can read the current folder and the paths that the arguments name. Only the run folder is writable.
 #
 #   PSGD_IMAGE    an image to use as it is (default: build this checkout)
@@ -22,24 +23,23 @@ set -- "${arguments[@]}"
 out=$(run_folder "$@")
 set -- "$1" --out "$out" "${@:2}"
 
-# saved NAME: print an option of the run that is resumed, without JSON's quotes and escapes.
-saved() {
-    local value
-    value=$(sed -n -e '/^  "options": {/,/^  }/!d' -e 's/,$//' -e "s/^    \"$1\": //p" "$out/config.json")
-    if [[ $value == \"* ]]; then value=${value:1:${#value}-2}; elif [[ $value == null ]]; then value=''; fi
-    LC_ALL=C.UTF-8 printf %b "${value//\\\"/\"}"
-}
-
 # psgd takes these from the run by itself, but they decide which containers and mounts there are.
 remembered=()
 if [[ " $* " == *" --resume "* && -r $out/config.json ]]; then
-    for name in workers data test_data rule worker_time; do
-        value=$(saved "$name")
+    for name in workers servers data test_data rule worker_time; do
+        value=$(saved_option "$name" "$out")
         [[ -z $value ]] || remembered+=("--${name//_/-}" "$value")
     done
-    [[ $(saved simulate) != true ]] || remembered+=(--workers 1) # its workers need no containers
+    [[ $(saved_option simulate "$out") != true ]] || remembered+=(--workers 1 --servers 1) # its workers need no containers
 fi
 PSGD_WORKERS=$(whole_option --workers 4 1 ${remembered[@]+"${remembered[@]}"} "$@")
+# Compose calls every container but rank 0's a worker.
+if [[ $(option --servers '' "$@") == per-host ]]; then
+    ((--PSGD_WORKERS)) || refuse "--servers per-host needs at least 2 workers"
+else
+    servers=$(whole_option --servers 1 1 ${remembered[@]+"${remembered[@]}"} "$@")
+    PSGD_WORKERS=$((PSGD_WORKERS + servers - 1))
+fi
 restarts=$(whole_option --restarts 0 0 "$@")
 ((restarts == 0)) || refuse "containers are not restarted; repeat the command with --out and --resume"
 cd -P .

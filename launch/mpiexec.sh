@@ -2,9 +2,10 @@
 # usage: launch/mpiexec.sh HOSTFILE PROBLEM [options of psgd train]
 #
 # Train on the hosts of a hostfile, under MPICH or Open MPI. Its lines are HOST, HOST:SLOTS or HOST slots=SLOTS.
-# The first slot is the server's, and the others are the workers'.
+# The first slots are the servers', and the others are the workers'.
 #
-#   --workers N    use only the first N + 1 slots
+#   --servers S    S servers; with per-host in place of S, the first slot of every host has one
+#   --workers N    use only as many slots as N workers and the servers need
 #   --restarts n   resume up to n times if a rank is killed (default: 3); this host must see the run folder
 #   PSGD_MPIEXEC   the launcher, with options of its own (default: mpiexec)
 set -euo pipefail
@@ -20,7 +21,7 @@ shift
 [[ -r $hostfile && ! -d $hostfile ]] || refuse "cannot read the hostfile $hostfile"
 
 # The two libraries cannot read each other's hostfiles, but both take a list of HOST:SLOTS.
-hosts='' slots=0
+hosts='' slots=0 names=() firsts='' others=''
 entry='^[[:space:]]*([[:alnum:]_][[:alnum:]_.@-]*)((:|[[:space:]]+slots=)([1-9][0-9]*))?[[:space:]]*$'
 while IFS= read -r line || [[ $line ]]; do
     line=${line%%#*}
@@ -28,13 +29,30 @@ while IFS= read -r line || [[ $line ]]; do
     [[ $line =~ $entry ]] || refuse "$hostfile: expected HOST, HOST:SLOTS or HOST slots=SLOTS, not '$line'"
     hosts+=${hosts:+,}${BASH_REMATCH[1]}:${BASH_REMATCH[4]:-1}
     slots=$((slots + ${BASH_REMATCH[4]:-1}))
+    rest=$((${BASH_REMATCH[4]:-1} - 1))
+    if [[ " ${names[*]-} " == *" ${BASH_REMATCH[1]} "* ]]; then
+        rest=$((rest + 1))
+    else
+        names+=("${BASH_REMATCH[1]}")
+        firsts+=${firsts:+,}${BASH_REMATCH[1]}:1
+    fi
+    ((rest == 0)) || others+=,${BASH_REMATCH[1]}:$rest
 done <"$hostfile"
 ((slots >= 2)) || refuse "$hostfile needs at least 2 slots, for the server and a worker, but has $slots"
 
-workers=$(whole_option --workers $((slots - 1)) 1 "$@")
-restarts=$(whole_option --restarts 3 0 "$@")
 out=$(run_folder "$@")
-((workers < slots)) || refuse "$workers workers and the server need $((workers + 1)) slots, but $hostfile has $slots"
+per_host='' servers=1
+[[ " $* " != *" --resume "* || ! -r $out/config.json ]] || servers=$(saved_option servers "$out")
+if [[ $(option --servers '' "$@") == per-host ]]; then
+    per_host=yes
+    with_servers "${#names[@]}" "$@"
+    set -- "${arguments[@]}"
+fi
+servers=$(whole_option --servers "${servers:-1}" 1 "$@")
+workers=$(whole_option --workers $((slots > servers ? slots - servers : 1)) 1 "$@")
+restarts=$(whole_option --restarts 3 0 "$@")
+ranks=$((workers + servers))
+((ranks <= slots)) || refuse "$workers workers and the server$( ((servers == 1)) || echo s) need $ranks slots, but $hostfile has $slots"
 
 # Otherwise each rank would hash strings in its own way, and go through a set in its own order.
 export PYTHONHASHSEED=${PYTHONHASHSEED:-0}
@@ -49,8 +67,9 @@ if [[ $("${mpiexec[0]}" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then
     for name in OMP_NUM_THREADS PYTHONHASHSEED PYTHONPATH LD_LIBRARY_PATH; do
         [[ -z ${!name-} ]] || mpiexec+=(-x "$name")
     done
-    mpiexec+=(--host "$hosts")
+    mpiexec+=(--host "$hosts" ${per_host:+--map-by node})
 else
+    [[ -z $per_host ]] || hosts=$firsts$others
     mpiexec+=(-hosts "$hosts")
 fi
 
@@ -66,7 +85,7 @@ job='' stopping='' status=0
 trap 'stopping=yes; [[ -z $job ]] || kill -TERM "$job" 2>/dev/null || true' INT TERM
 while [[ -z $stopping ]]; do
     stamp_before=$(summary_stamp)
-    "${mpiexec[@]}" -n $((workers + 1)) "$psgd" train --out "$out" "$@" --restarts 0 &
+    "${mpiexec[@]}" -n "$ranks" "$psgd" train --out "$out" "$@" --restarts 0 &
     job=$!
     wait_for "$job"
     job=''

@@ -31,6 +31,26 @@ whole_option() {
     echo $((10#$value))
 }
 
+# with_servers COUNT ARGUMENT...: set the array `arguments` to them, with that number in place of per-host.
+with_servers() {
+    local word previous='' count=$1
+    shift
+    arguments=()
+    for word; do
+        if [[ $previous == --servers ]]; then word=$count; elif [[ $word == --servers=* ]]; then word=--servers=$count; fi
+        arguments+=("$word")
+        previous=$word
+    done
+}
+
+# saved_option NAME FOLDER: print an option of the run there, without JSON's quotes and escapes.
+saved_option() {
+    local value
+    value=$(sed -n -e '/^  "options": {/,/^  }/!d' -e 's/,$//' -e "s/^    \"$1\": //p" "$2/config.json")
+    if [[ $value == \"* ]]; then value=${value:1:${#value}-2}; elif [[ $value == null ]]; then value=''; fi
+    LC_ALL=C.UTF-8 printf %b "${value//\\\"/\"}"
+}
+
 # expand_home ARGUMENT...: set the array `arguments` to them, with ~/ spelled out. The shell leaves it in --out=~/a,
 # and psgd expands it, so the script would mean another folder than psgd does.
 expand_home() {

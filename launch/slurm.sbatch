@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # usage: sbatch --ntasks=N [--time=…] launch/slurm.sbatch PROBLEM [options of psgd train]
 #
-# Size the job in any of Slurm's ways, such as --nodes with --ntasks-per-node. One task is the server, and the others
-# are workers. Shortly before the time limit, or when it is preempted, the run saves itself and the job goes back
+# Size the job in any of Slurm's ways, such as --nodes with --ntasks-per-node. One task is the server, or as many as
+# --servers says, and the others are workers. With --servers per-host, the first task of every node is a server.
+# Shortly before the time limit, or when it is preempted, the run saves itself and the job goes back
 # into the queue, to resume from there.
 #
 #   PSGD_MPIEXEC    the launcher, with options of its own (default: mpiexec)
@@ -24,7 +25,7 @@ refuse() {
 [[ ${SLURM_JOB_ID-} ]] || refuse "submit this script with sbatch"
 
 # Slurm may set SLURM_NTASKS only for --ntasks, but it always lists each node's tasks, as in 4(x2),3.
-tasks=0
+tasks=0 nodes=${SLURM_JOB_NUM_NODES:-1}
 IFS=, read -ra groups <<<"${SLURM_NTASKS:-${SLURM_TASKS_PER_NODE:-0}}"
 for group in "${groups[@]}"; do
     [[ $group =~ ^([0-9]+)(\(x([0-9]+)\))?$ ]] || refuse "cannot read Slurm's number of tasks, '$group'; give --ntasks"
@@ -33,11 +34,16 @@ done
 ((tasks >= 2)) || refuse "the job needs at least 2 tasks, for the server and a worker, but has $tasks; \
 give sbatch --ntasks=5, or --nodes and --ntasks-per-node"
 
-out='' previous=''
+out='' previous='' per_host='' arguments=()
 for word; do
     if [[ $previous == --out ]]; then out=$word; elif [[ $word == --out=* ]]; then out=${word#*=}; fi
+    if [[ "$previous=$word" == --servers=per-host || $word == --servers=per-host ]]; then
+        per_host=yes word=${word/per-host/$nodes}
+    fi
+    arguments+=("$word")
     previous=$word
 done
+set -- ${arguments[@]+"${arguments[@]}"}
 [[ $out || " $* " != *" --resume "* ]] || refuse "--resume needs --out, the folder of the run"
 psgd=$(command -v psgd) || refuse "there is no psgd on PATH; activate its environment before sbatch"
 read -ra mpiexec <<<"${PSGD_MPIEXEC:-mpiexec}"
@@ -54,6 +60,12 @@ export PYTHONHASHSEED=${PYTHONHASHSEED:-0}
 # Open MPI would tie each rank to one core. Other libraries ignore these.
 export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy:-none}
 export PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy:-none}
+
+# The ranks go round the nodes, so that the first ones, which are the servers, lie one on each.
+if [[ $per_host ]]; then
+    ((tasks % nodes == 0 && tasks > nodes)) || refuse "--servers per-host needs --ntasks-per-node of 2 or more"
+    if [[ $("${mpiexec[0]}" --version 2>&1) =~ Open\ MPI|OpenRTE ]]; then mpiexec+=(--map-by node); else mpiexec+=(-ppn 1); fi
+fi
 
 # The signal goes to the server itself, since Open MPI's mpiexec would kill it before it has saved.
 notes=$(mktemp -d)

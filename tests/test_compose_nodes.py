@@ -104,6 +104,13 @@ def test_each_up_trains_a_new_run_on_the_workers_that_are_there(cluster: Cluster
     assert [(run["status"], len(run["workers"])) for run in cluster.summaries()] == [("finished", 2), ("finished", 1)]
 
 
+def test_every_container_can_have_a_server_beside_its_worker(cluster: Cluster) -> None:
+    cluster.up([*SHORT, "--servers", "per-host"], 1)
+    statuses, output = cluster.end()
+    (config,) = (json.loads(path.read_text()) for path in cluster.folder.glob("runs/*/config.json"))
+    assert statuses == [0, 0] and (config["options"]["servers"], config["options"]["workers"]) == (2, 2), output
+
+
 @pytest.mark.parametrize(
     ("rank", "cause"), [(0, "the server's container was killed"), (2, "the container worker-3 (rank 2) was killed")]
 )

@@ -142,6 +142,33 @@ def test_mpiexec_takes_every_slot_and_restarts_a_killed_job(site):
     assert site.read("a 'run'/summary.json")["updates"] == 100
 
 
+def test_mpiexec_restarts_a_job_with_several_servers(site):
+    (site.folder / "hosts").write_text("localhost:4\n")
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a", "--servers", "2", fault="kill")
+    config = site.read("a/config.json")
+    assert status == 0 and config["earlier_stages"], output
+    assert (config["options"]["servers"], config["options"]["workers"]) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("library", "placement"), [("HYDRA", "-hosts a:1,b:1,a:2,b:1 -n 5"), ("Open MPI", "a:3,b:2 --map-by node -n 5")]
+)
+def test_the_scripts_put_a_server_on_each_host(site, library, placement):
+    (site.folder / "hosts").write_text("a:3\nb:2\n")
+    site.stand_in("mpiexec", f'[ "$1" = --version ] && echo {library} || echo "$@"')
+    output = site.run(MPIEXEC, "hosts", FAULTY, "--servers=per-host")[1]
+    assert placement in output and "--servers=2" in output
+    size = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "6", "SLURM_JOB_NUM_NODES": "3"}
+    output = site.run(SLURM, FAULTY, "--servers", "per-host", **size)[1]
+    assert output.startswith("-ppn 1" if library == "HYDRA" else "--map-by node") and output.count("--servers 3") == 2
+
+
+@pytest.mark.parametrize(("servers", "containers"), [("3", "6"), ("per-host", "3")])
+def test_docker_starts_containers_for_the_servers(site, servers, containers):
+    assert site.run(DOCKER, "digits", "--servers", servers)[0] == 0
+    assert site.calls("docker", "run")[0][1]["PSGD_WORKERS"] == containers
+
+
 def test_mpiexec_gives_up_after_three_restarts_and_says_how_to_go_on(site: Site) -> None:
     status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a run", "--updates=1000", fault="kill always")
     assert (status not in (0, 2), output.count("resuming from the last checkpoint")) == (True, 3), output

@@ -1,16 +1,20 @@
 """Each role's parts, from a spec. Every runtime builds them here."""
 
+import copy
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from psgd.assembly.spec import Spec
 from psgd.core import writes
+from psgd.core.blas import add_scaled
 from psgd.core.coordinator import Coordinator
+from psgd.core.cut_server import ServersInProcess
 from psgd.core.delay_rules import RULES
 from psgd.core.dispatch import Dispatch, LinkPace
 from psgd.core.layout import Vector
@@ -54,17 +58,22 @@ def build_worker(
 
 def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Iterator[Any] | None = None) -> Server:
     """At the problem's own weights. The iterate lies in `raw`, if given. A replay gives the run's `optimizer_log`."""
+    if spec.cuts and spec.part is None:
+        logs = itertools.tee(optimizer_log, spec.cuts.servers) if optimizer_log else [None] * spec.cuts.servers
+        parts = [build_server(spec.of_part(part), optimizer_log=log) for part, log in enumerate(logs)]
+        return cast(Server, ServersInProcess(spec.cuts, parts))
     options, x = spec.options, Vector(spec.layout, raw)
-    spec.objective.state.pack(x)
+    spec.pack(x)
     rule, stepper = build_rules(spec)
     kind: Callable[..., Server] = DisplacementServer if options.local_steps > 1 else Server
     if spec.layout.tables:
-        tables = list(map(moved_out, spec.objective.state.tables()))
+        tables = list(map(moved_out, spec.tables()))
         kind = functools.partial(TableServer, arrays=tables)
         if stepper is not rule:
             stepper.tables = dict(zip((table.name for table in spec.layout.tables), tables, strict=True))  # type: ignore[attr-defined]
     if optimizer_log:
         stepper.follow(optimizer_log)  # type: ignore[attr-defined]
+    adder = spec.cuts.adder(spec.part or 0) if spec.cuts else add_scaled
     return kind(
         x,
         rule,
@@ -74,9 +83,10 @@ def build_server(spec: Spec, raw: np.ndarray | None = None, optimizer_log: Itera
         workers=options.workers,
         aggregate=options.aggregate,
         jobs_per_epoch=spec.budget.jobs_per_epoch,
-        max_norm=None if options.steps_locally else options.clip_grad_norm,
+        max_norm=options.clip_grad_norm if options.clips_on_the_server else None,
         codec=spec.read_codec,
-        average=None if options.ema is None else MovingAverage(options.ema),
+        average=None if options.ema is None else MovingAverage(options.ema, adder),
+        adder=adder,
         shard_memory=ShardMemory(spec.feed.sizes, len(x.marks))
         if options.row.is_automatic and spec.own_rows and not spec.streams
         else None,
@@ -102,6 +112,7 @@ def build_coordinator(spec: Spec, links: Links) -> Coordinator:
 def build_rules(spec: Spec) -> tuple[Rule, Rule]:
     """The one that corrects and scales each gradient, and the one that makes the updates. They may be the same."""
     rule = _given_rule(spec.options)
+    rule = rule if spec.part is None else copy.deepcopy(rule)  # the user's may be built already
     stepper = _STEPPERS[spec.options.row.rule](spec)
     if isinstance(rule, Overlap):
         rule.shapes = [segment.shape for segment in spec.layout.parameters]
@@ -188,9 +199,9 @@ def _optimizer(spec: Spec) -> Rule | None:
     from psgd.pytorch.local_optimizer import SchedulerKeeper
     from psgd.pytorch.optimizer_rule import TorchOptimizer, stepper_for
 
-    return stepper_for(
-        SchedulerKeeper if options.local_steps > 1 else TorchOptimizer, options, spec.objective.state, spec.optimizer
-    )
+    kind = SchedulerKeeper if options.local_steps > 1 else TorchOptimizer
+    cuts = None if spec.part is None else spec.cuts
+    return stepper_for(kind, options, spec.objective.state, spec.optimizer, cuts, spec.part or 0)
 
 
 def _smg(spec: Spec) -> Rule:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from psgd.assembly.builders import build_rules, can_steer
+from psgd.assembly.cutting import settled_cuts
 from psgd.assembly.spec import Spec
 from psgd.core.fingerprint import data_changes, differences
 from psgd.core.objective import Data, Objective
@@ -62,6 +63,8 @@ def make_spec(
     if options.from_theorem:
         step = theorem_steps.theorem_step(spec)
         options = dataclasses.replace(options, lr=step["lr"], theorem_step=step)
+    if options.servers > 1 and options.cuts is None:
+        options = dataclasses.replace(options, cuts=settled_cuts(dataclasses.replace(spec, options=options)))
     return dataclasses.replace(spec, options=options)
 
 

@@ -1,5 +1,6 @@
 """A run's spec: all that is settled before it starts. Each role is built from it, by `builders`."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from psgd.core.codecs import CODECS, EXACT, Codec, Integers
+from psgd.core.codecs import CODECS, EXACT, Codec, InParts, Integers
+from psgd.core.cuts import Cuts
 from psgd.core.job import Topology
-from psgd.core.layout import Layout
+from psgd.core.layout import Layout, Vector
 from psgd.core.limits import Budget
 from psgd.core.local_steps import SETTINGS_PER_TENSOR
 from psgd.core.objective import Objective
@@ -39,6 +41,31 @@ class Spec:
     feed: Feed
     optimizer: Any  # the user's own, once it is built; None for a named one
     notices: tuple[str, ...] = ()  # of choices that the user would not expect
+    part: int | None = None  # of the model, in the spec of one among several servers
+
+    def of_part(self, part: int) -> "Spec":
+        """With that server's `layout` and `codec`."""
+        if not self.cuts:
+            return self
+        spec = dataclasses.replace(self, part=part)
+        vars(spec).update(cuts=self.cuts, layout=self.cuts.layouts[part])
+        return spec
+
+    @cached_property
+    def cuts(self) -> Cuts | None:
+        return Cuts(self.layout, list(map(int, self.options.cuts.split()))) if self.options.cuts else None
+
+    def pack(self, x: Vector) -> None:
+        """Copy the problem's own weights into a vector of this layout."""
+        if self.part is None or not self.cuts:
+            return self.objective.state.pack(x)
+        self.objective.state.pack(whole := Vector(self.cuts.whole))
+        self.cuts.cut(whole, self.part, x)
+
+    def tables(self) -> list[np.ndarray]:
+        """The problem's own, as far as this layout has them."""
+        tables, cuts, part = self.objective.state.tables(), self.cuts, self.part
+        return tables if part is None or not cuts else [cuts.table_of(table, part) for table in tables]
 
     @cached_property
     def layout(self) -> Layout:
@@ -54,7 +81,9 @@ class Spec:
 
     @cached_property
     def codec(self) -> Codec:
-        return CODECS[self.options.wire](self.options.seed)
+        codec = CODECS[self.options.wire](self.options.seed)
+        is_in_parts = self.part is None and isinstance(codec, Integers)
+        return InParts(codec, self.cuts.spans) if self.cuts and is_in_parts else codec  # type: ignore[arg-type]
 
     @property
     def read_codec(self) -> Codec:
@@ -85,7 +114,7 @@ class Spec:
 
     @property
     def topology(self) -> Topology:
-        return Topology(self.options.workers)
+        return Topology(self.options.workers, self.options.servers)
 
     @property
     def own_rows(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+LANES = 64  # values; a kernel rounds those that are left over otherwise, so only a multiple keeps a longer run's bits
 _LONGEST = 1 << 30  # BLAS counts in 32 bits
 
 
@@ -24,3 +25,13 @@ def add_scaled(target: np.ndarray, factor: float, source: np.ndarray) -> None:
     else:
         for start in range(0, size, _LONGEST):
             add_scaled(target[start : start + _LONGEST], factor, source[start : start + _LONGEST])
+
+
+def add_scaled_in_part(target: np.ndarray, factor: float, source: np.ndarray, tail: int) -> None:
+    """As a part of a longer vector, among whose left-over values are the last `tail` of these."""
+    end = len(target) - tail
+    edge, padded = end // LANES * LANES, np.zeros((2, LANES), target.dtype)
+    padded[:, : end - edge] = target[edge:end], source[edge:end]
+    for own, other in ((target[:edge], source[:edge]), padded, (target[end:], source[end:])):
+        add_scaled(own, factor, other)
+    target[edge:end] = padded[0, : end - edge]

@@ -4,6 +4,8 @@ Where nothing travels, as in shared memory, the simulator and replay, values are
 them. So a job's result does not depend on who runs it.
 """
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from psgd.core.randomness import Purpose, Streams
@@ -107,6 +109,37 @@ class Integers(Codec):
     def _parts(self, room: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         edge = -(-len(values) // self._block) * values.itemsize
         return room[:edge].view(values.dtype), room[edge:].reshape(-1, self._width)
+
+
+class InParts(Integers):
+    """Each server's part has blocks of its own. This is for a process that stands for all of them."""
+
+    def __init__(self, codec: Integers, spans: Sequence[slice]) -> None:
+        self._codec, self._spans = codec, spans
+
+    def nbytes(self, values: np.ndarray) -> int:
+        return sum(self._codec.nbytes(values[span]) for span in self._spans)
+
+    def encode(self, values: np.ndarray, room: np.ndarray, job: int) -> None:
+        for span, own in self._rooms(values, room):
+            self._codec.encode(values[span], own, job)
+
+    def decode(self, room: np.ndarray, values: np.ndarray) -> None:
+        for span, own in self._rooms(values, room):
+            self._codec.decode(own, values[span])
+
+    def encode_change(self, values: np.ndarray, held: np.ndarray, room: np.ndarray) -> None:
+        for span, own in self._rooms(values, room):
+            self._codec.encode_change(values[span], held[span], own)
+
+    def add_change(self, room: np.ndarray, held: np.ndarray) -> None:
+        for span, own in self._rooms(held, room):
+            self._codec.add_change(own, held[span])
+
+    def _rooms(self, values: np.ndarray, room: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        end = 0
+        for span in self._spans:
+            yield span, room[end : (end := end + self._codec.nbytes(values[span]))]
 
 
 class HeldCopies:

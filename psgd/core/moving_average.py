@@ -1,5 +1,7 @@
 """`ema`: an exponential moving average of the weights, as torch's AveragedModel keeps it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from psgd.core.blas import add_scaled
@@ -9,8 +11,8 @@ from psgd.core.rule import Rule
 class MovingAverage(Rule):
     """a ← decay a + (1 − decay) x after each update, and a ← x after the first. A rule only so that it is saved."""
 
-    def __init__(self, decay: float) -> None:
-        self._decay = decay
+    def __init__(self, decay: float, adder: Callable[..., None] = add_scaled) -> None:
+        self._decay, self._add_scaled = decay, adder
 
     def initial_state(self, x: np.ndarray) -> dict[str, np.ndarray]:
         return {"average": x.copy()}
@@ -18,4 +20,4 @@ class MovingAverage(Rule):
     def add(self, x: np.ndarray, version: int) -> None:
         kept, average = self._decay if version else 0.0, self.state["average"]
         average *= kept
-        add_scaled(average, 1 - kept, x)
+        self._add_scaled(average, 1 - kept, x)

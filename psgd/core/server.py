@@ -11,7 +11,7 @@ shortens the step.
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -50,21 +50,22 @@ class Server:
         codec: Codec = EXACT,
         shard_memory: ShardMemory | None = None,
         average: MovingAverage | None = None,
+        adder: Callable[..., None] = add_scaled,
     ) -> None:
         self.x, self.rule, self.stepper = x, rule, stepper
         self.version = 0
         self.applied = 0  # results in the updates made so far
         self.jobs_per_epoch = jobs_per_epoch
         self._lr, self._schedule, self._workers, self._max_norm = lr, schedule, workers, max_norm
-        self._rules = [rule] if stepper is rule else [rule, stepper]
-        self._rules += filter(None, (shard_memory, average))
+        self.rules = [rule] if stepper is rule else [rule, stepper]
+        self.rules += filter(None, (shard_memory, average))
         self._average = average
-        for each in self._rules:
+        for each in self.rules:
             each.state = first_state(each, x.values, workers)
         self._shard_memory, self._aggregate = shard_memory, aggregate
         self._sees_arrivals = overrides(rule, "correct") or overrides(rule, "scale") or bool(shard_memory)
         self._scaled: list[tuple[Job, float]] = []  # the open update's jobs that the rule has seen, with its scales
-        self._codec = codec
+        self._codec, self._add_scaled = codec, adder
         self._sum = Vector(x.layout) if aggregate > 1 else None
         self._mean = x  # of the open update; a lone result is used where it lies
         self._update = Update(lr, 1.0, 0, 0, 0, x.marks)
@@ -111,9 +112,24 @@ class Server:
         self._update.worker = job.worker
 
     def update(self) -> None:
+        self.apply_mean(self.finish_mean())
+
+    def finish_mean(self) -> float:
+        """From a weighted sum to the mean. Under clipping, returns the square of its norm."""
+        if self._sum is None and self._max_norm is None:
+            return 0.0
+        self._parts = parts = self._gradient_parts(self._mean)
+        if self._sum is not None and self._weight:
+            for part in parts:
+                part /= self._weight
+        return 0.0 if self._max_norm is None else float(sum(part.dot(part) for part in parts))
+
+    def apply_mean(self, square: float) -> None:
+        """`square` is the sum of all servers'."""
         mean, update = self._mean, self._update
-        if self._sum is not None or self._max_norm is not None:
-            self._finish_gradient(self._gradient_parts(mean))
+        if self._max_norm is not None and (norm := math.sqrt(square)) > self._max_norm:
+            for part in self._parts:
+                part *= self._max_norm / norm
         epoch = self.applied // self.jobs_per_epoch
         scheduled, scale = self._schedule(self.version, epoch), self._weight / self._count if self._count else 1
         update.lr, update.factor = self._lr * scheduled * scale, scheduled * scale
@@ -132,7 +148,7 @@ class Server:
         self._weight = self._count = self.open_results = update.samples = 0
         while epoch < self.applied // self.jobs_per_epoch:
             epoch += 1
-            for rule in self._rules:
+            for rule in self.rules:
                 rule.end_epoch()
 
     def discard_open_update(self) -> None:
@@ -165,24 +181,24 @@ class Server:
 
     def metrics(self) -> dict[str, float]:
         metrics = {"lr": self.lr}
-        for rule in self._rules:
+        for rule in self.rules:
             metrics |= checked_metrics("a rule's figures()", rule.figures())
         return metrics
 
     def observe(self, evaluation: Mapping[str, float]) -> None:
-        for rule in self._rules:
+        for rule in self.rules:
             rule.observe(evaluation)
 
     def save_state(self) -> dict[str, Any]:
         """Valid between updates."""
-        rules = [rule.save_state() for rule in self._rules]
+        rules = [rule.save_state() for rule in self.rules]
         attributes = saved_attributes(undeclared_state(self.rule))
         counts = {"version": self.version, "applied": self.applied, "workers": self._workers}
         return {"x": self.x.raw, **counts, "rules": rules, "rule_attributes": attributes}
 
     def check_state(self) -> None:
         """Refuse state that a checkpoint would drop."""
-        for rule in self._rules:
+        for rule in self.rules:
             check_fit(rule.save_state(), "the rule's state" if rule is self.rule else "state")
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -195,7 +211,7 @@ class Server:
                 grown(self.rule.save_state(), own),
                 grown(saved_attributes(undeclared_state(self.rule)), attributes),
             )
-        for rule, saved in zip(self._rules, (own, *others), strict=True):
+        for rule, saved in zip(self.rules, (own, *others), strict=True):
             rule.load_state(saved)
         vars(self.rule).update(restored_attributes(self.rule, undeclared_state(self.rule), attributes))
 
@@ -207,21 +223,12 @@ class Server:
     def _gradient_parts(self, mean: Vector) -> list[np.ndarray]:
         return [mean.values]
 
-    def _finish_gradient(self, parts: list[np.ndarray]) -> None:
-        """From a weighted sum to the mean, clipped."""
-        if self._sum is not None and self._weight:
-            for part in parts:
-                part /= self._weight
-        if self._max_norm is not None and (norm := math.sqrt(sum(part.dot(part) for part in parts))) > self._max_norm:
-            for part in parts:
-                part *= self._max_norm / norm
-
     def _step(self, mean: Vector, update: Update) -> None:
         self.stepper.step(self.x.values, mean.values, update)
 
     def _accumulate(self, total: Vector, result: Vector, weight: float) -> Vector:
         if self.open_results:
-            add_scaled(total.values, weight, result.values)
+            self._add_scaled(total.values, weight, result.values)
             total.absorb_state(result)
             total.marks |= result.marks
         else:

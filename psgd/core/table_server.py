@@ -1,7 +1,7 @@
 """The server of a model that has tables. No step of an update touches more of one than the rows of its gradient."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,19 @@ class TableServer(Server):
 
     def table_weights(self, version: int | None = None) -> list[np.ndarray]:
         return self.tables.arrays if version in (None, self.version) else self.tables.as_of(version or 0)
+
+    def hold(self, holder: Hashable, version: int) -> None:
+        """For a job, or for an evaluation, which is known by its version."""
+        self.tables.held[holder] = version
+
+    def release(self, job: Job) -> None:
+        if job not in self._jobs:  # the open update has yet to compare with its read
+            self.tables.held.pop(job, None)
+
+    def release_evaluations(self, last: int) -> None:
+        """An earlier one that is still held was given up."""
+        for version in [each for each in self.tables.held if isinstance(each, int) and each <= last]:
+            del self.tables.held[version]
 
     def take(self, job: Job, result: Vector, read: Vector) -> None:
         self._jobs.append(job)
@@ -79,7 +92,7 @@ class _HoldingExecutor(Executor):
 
     def __init__(self, server: TableServer, workers: Workers, journal: Journal) -> None:
         super().__init__(server, workers, journal)
-        self._held = server.tables.held
+        self._holding = server
 
     def execute(self, actions: Iterable[Action]) -> None:
         super().execute(self._noted(actions))
@@ -87,22 +100,16 @@ class _HoldingExecutor(Executor):
     def _noted(self, actions: Iterable[Action]) -> Iterator[Action]:
         for kind, subject in actions:
             if kind == READ:
-                self._held[subject] = subject.read_version
+                self._holding.hold(subject, subject.read_version)
             elif kind == EVALUATE:
-                self._held[subject[0]] = subject[0]
+                self._holding.hold(subject[0], subject[0])
             yield kind, subject
             if kind in (UPDATE, RECORD):
                 for job, *_ in subject:
-                    self._held.pop(job, None)
+                    self._holding.release(job)
             elif kind == REPORT:
-                reported = subject[0]["version"]  # an earlier one that is still held was given up
-                for version in [each for each in self._held if isinstance(each, int) and each <= reported]:
-                    del self._held[version]
+                self._holding.release_evaluations(subject[0]["version"])
 
 
-def executor_for(server: Server, workers: Workers, journal: Journal) -> Executor:
-    return (
-        _HoldingExecutor(server, workers, journal)
-        if isinstance(server, TableServer)
-        else Executor(server, workers, journal)
-    )
+def executor_for(server: Any, has_tables: bool, workers: Workers, journal: Journal) -> Executor:
+    return (_HoldingExecutor if has_tables else Executor)(server, workers, journal)

@@ -5,6 +5,7 @@ as consistent as a copy would be, and costs nothing until it is used.
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -72,9 +73,13 @@ class RowMethod(NamedTuple):
 
 class _Table:
     def __init__(self, array: np.ndarray) -> None:
-        self.rows = array.reshape(len(array), -1)
+        self.rows = array.reshape(len(array), math.prod(array.shape[1:]))
         self.latest = np.zeros(len(array), np.int32)
-        self.entries, self.old, self.length = np.zeros((1, 4), np.int64), self.rows[:1].copy(), 1
+        self.entries, self.old, self.length = (
+            np.zeros((1, 4), np.int64),
+            np.zeros((1, self.rows.shape[1]), array.dtype),
+            1,
+        )
 
     def make_room(self, count: int, versions: Iterable[int]) -> None:
         self.length = kernels().forget(

@@ -38,7 +38,7 @@ _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
 
 def launch(program: str, spec: Spec, pickled: int, config: dict[str, Any], watcher: Watcher) -> Outcome:
     """Run the module `program` on new ranks, and again from the checkpoint if they are killed and `restarts` allows."""
-    if spec.options.workers > MAX_OWN_WORKERS:
+    if spec.topology.size - 1 > MAX_OWN_WORKERS:
         raise InputError(f"psgd starts at most {MAX_OWN_WORKERS} workers itself; for more, use mpiexec or --simulate")
     restarts, death = spec.options.restarts * (spec.options.checkpoint_every != "never"), ""
     for restarts_left in range(restarts, -1, -1):
@@ -75,6 +75,7 @@ class _Ranks:
     ) -> None:
         self._state, self._pickled, self._config = spec.objective.state, pickled, config
         self._size, self._watcher, self._cleanup = spec.topology.size, watcher, cleanup
+        self._servers = spec.options.servers
         self.path: str | None = None
         self.cause_of_death = ""
         self._connections: dict[Connection, int] = {}  # each one's rank
@@ -137,7 +138,7 @@ class _Ranks:
             self._outcome = None  # by Open MPI, because of that death
         if dead and not self._outcome:
             suspects = " or ".join(f"rank {rank}" for rank in sorted({*dead, *self._job.dying_ranks()}))
-            if self.path:
+            if self.path and min(*dead, *self._job.dying_ranks(), self._size) >= self._servers:
                 with self._job.held_back():
                     self._let_server_save()
             self._note_death(f"{suspects} was killed, or crashed")

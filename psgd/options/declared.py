@@ -59,7 +59,8 @@ class Options:
         tuple(ALGORITHMS),
         "how workers read and the server updates; a TorchProblem and digits default to auto",
     )
-    workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, the server not counted")
+    workers: int = _option("method", 4, read.whole(1, MAX_WORKERS), "N", "workers, servers not counted")
+    servers: int = _option("method", 1, read.whole(1, 1024), "S", "servers, which each hold a part of the model")
     batch_size: int = _option("method", 32, read.whole(1), "B", "samples per gradient")
     aggregate: int = _option("method", 1, read.whole(1), "M", "gradients per update")
     local_steps: int = _option(
@@ -151,7 +152,10 @@ class Options:
         "seconds per gradient: 0.1, 0.1,0.5, exponential:0.1, lognormal:0.1,1, pareto:0.1,2 or ledger:RUN",
     )  # fmt: skip
     link: str | None = _option(
-        "runtime", None, read.link, "RATE[,LATENCY]", "the server's link in a simulation, such as 200mbit or 1gbit,5ms"
+        "runtime", None, read.link, "RATE[,LATENCY]", "each host's link in a simulation, such as 200mbit or 1gbit,5ms"
+    )
+    server_time: float | None = _option(
+        "runtime", None, read.positive, "S", "seconds that a simulated rank 0 spends on each job"
     )
     worker_timeout: float | None = _option(
         "runtime", None, read.positive, "S", "give a job to another worker after S seconds (default: by pace)"
@@ -178,6 +182,8 @@ class Options:
     format_version: int = _option("python", FORMAT_VERSION, read.whole(1, FORMAT_VERSION), "", "")
     # The weights that lie on the server alone, by name and with spaces between. None until the problem has settled it.
     tables: str | None = _option("python", None, read.text, "", "")
+    # Where in the flat vector each server's part but the first starts, with spaces between. None until that is settled.
+    cuts: str | None = _option("python", None, read.text, "", "")
 
     # What a theorem's schedule came to: `lr`, and for Theorem 6 the `knee`, the epoch at which the step leaves its cap.
     theorem_step: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -207,6 +213,10 @@ class Options:
     @property
     def steps_locally(self) -> bool:
         return self.local_epochs or self.local_steps > 1
+
+    @property
+    def clips_on_the_server(self) -> bool:
+        return self.clip_grad_norm is not None and not self.steps_locally
 
     @property
     def shuffling_momentum(self) -> bool:

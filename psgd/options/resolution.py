@@ -185,12 +185,19 @@ def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
         "auto gives every shard its weight, but --on-stale drop may drop all of a slow worker's gradients; "
         "use --on-stale wait, or --algorithm con --rule overlap",
     )
+    if options.servers > 1:
+        refuse(
+            options.row.read != "copy" or options.row.rule != "optimizer",
+            f"--servers needs --algorithm auto, con or sync, not {algorithm}",
+        )
+    refuse(options.server_time and not options.simulate, "--server-time needs --simulate")
     refuse(options.link and not options.simulate, "--link needs --simulate; a real run has the links that it has")
     # These follow a worker's reads from job to job, so each read must be of one version, and no older than the last.
     for is_asked, flag in (
         (options.pipeline == "on", "--pipeline on"),
         (options.wire in ("int8", "int4"), f"--wire {options.wire}"),
         (options.link, "--link"),
+        (options.server_time, "--server-time"),
     ):
         refuse(is_asked and options.row.read != "copy", f"{flag} needs consistent reads, which {algorithm} has not")
         refuse(is_asked and options.delay, f"--delay imposes the delays, so leave it or {flag} out")

@@ -62,7 +62,7 @@ class FlatModel:
         for name, parameter in named:
             rows = slice(marks, marks := marks + len(parameter)) if id(parameter) in sparse else None
             span = slice(elements, elements := elements + parameter.numel())
-            strides = _strides(tuple(parameter.shape), id(parameter) in self.channels_last)
+            strides = strides_of(tuple(parameter.shape), id(parameter) in self.channels_last)
             self.slots.append(Slot(name, tuple(parameter.shape), strides, span, rows))
         self.buffers = buffers_of(model, merges, format_version)
         self.layout = Layout(
@@ -89,7 +89,7 @@ def sparse_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {plain_name(name): p for name, p in model.named_parameters() if id(p) in weights and p.requires_grad}
 
 
-def _strides(shape: tuple[int, ...], channels_last: bool) -> tuple[int, ...]:
+def strides_of(shape: tuple[int, ...], channels_last: bool = False) -> tuple[int, ...]:
     strides, stride = [0] * len(shape), 1
     for axis in (1, 3, 2, 0) if channels_last else reversed(range(len(shape))):
         strides[axis], stride = stride, stride * shape[axis]

@@ -1,6 +1,7 @@
 """A torch optimizer, and its scheduler, as the server's rule."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from psgd.core.cuts import Cuts
 from psgd.core.fingerprint import differences
 from psgd.core.objective import ModelState
 from psgd.core.overlap import Overlap
@@ -18,9 +20,11 @@ from psgd.core.plain_state import restored_attributes, saved_attributes
 from psgd.core.rule import Rule, Update
 from psgd.core.tables import RowMethod
 from psgd.errors import InputError
+from psgd.host.mapped import moved_out
 from psgd.options.declared import Options, is_built_scheduler, is_object
 from psgd.pytorch import optimizers
 from psgd.pytorch.combined import members_of
+from psgd.pytorch.cut_state import OptimizerCuts
 from psgd.pytorch.flat_model import SPARSE, Slot
 from psgd.pytorch.hooks import Hooked
 from psgd.pytorch.state import TorchState
@@ -51,8 +55,11 @@ class TorchOptimizer(Rule):
         hooked: Hooked | None = None,
     ) -> None:
         self.hooked = hooked
-        self.steered_by: Overlap | None = None  # set before `initial_state`
-        self.tables: dict[str, np.ndarray] = {}  # the server's, by name; likewise
+        self.cuts: OptimizerCuts | None = (
+            None  # if it steps only a part; set before `initial_state`, as are the next two
+        )
+        self.steered_by: Overlap | None = None
+        self.tables: dict[str, np.ndarray] = {}  # the server's, by name
         self._slots, self._build, self._users_own = slots, build, users_own
         self._make_scheduler, self._interval = make_scheduler, interval
         self._gradient_views: dict[int, tuple[np.ndarray, list[torch.Tensor]]] = {}
@@ -86,10 +93,13 @@ class TorchOptimizer(Rule):
         names = dict(zip(map(id, (*self._parameters, *self._table_weights)), self._names(), strict=True))
         # As the user gave it, for a replay to start from.
         first = self.save_state() if self.optimizer.state else None
-        self.first_state = copy.deepcopy(first) if self._has_modes else first
+        self._first_state = copy.deepcopy(first) if self._has_modes else first
         self._enter_training()
         self._logged = optimizers.settings_of(self.optimizer)
         members = [[names.get(id(p)) for p in group["params"]] for group in self.optimizer.param_groups]
+        if self.cuts:
+            order = {name: place for place, name in enumerate(self._names())}
+            self.cuts.places = [order.get(name or "") for group in members for name in group]
         self.log.append(
             {
                 **optimizers.described(self.optimizer),
@@ -203,6 +213,7 @@ class TorchOptimizer(Rule):
             optimizers.load_state(self.optimizer, state)
         self._enter_training()
         self._version, self._logged = state["version"], optimizers.settings_of(self.optimizer)
+        self._first_state = state if self.optimizer.state and not self._version else None
         self._epochs, self._epochs_observed = state.get("epochs_unobserved", 0), 0
         self.log.clear()
         while self._change is not None and self._change.get("version", 0) < self._version:  # the state has these
@@ -211,7 +222,12 @@ class TorchOptimizer(Rule):
     def start_from(self, state: Any) -> None:
         """For a run that begins again. A server that died has taken the state of the tables with it."""
         optimizers.load_state(self.optimizer, state)
-        self.first_state = None
+        self._first_state = None
+
+    def take_first_state(self) -> Any:
+        """Once, before the first step."""
+        state, self._first_state = self._first_state, None
+        return state
 
     def _names(self) -> list[str]:
         return [*(slot.name for slot in self._slots), *self.tables]
@@ -257,7 +273,9 @@ class TorchOptimizer(Rule):
         kinds = marks[: len(views)].tolist() or [True]  # a NumPy problem has no marks
         for parameter, slot, view, kind in zip(self._parameters, self._slots, views, kinds, strict=True):
             # The named optimizers take dense gradients only; a user's own gets what a plain loop would give it.
-            if kind == SPARSE and self._users_own:
+            if slot.elements.start == slot.elements.stop:  # it is another server's
+                pass
+            elif kind == SPARSE and self._users_own:
                 rows = torch.from_numpy(np.flatnonzero(marks[slot.row_marks]))
                 parameter.grad = torch.sparse_coo_tensor(
                     rows[None], view[rows], view.shape, is_coalesced=True, check_invariants=False
@@ -322,15 +340,24 @@ def trained_parameters(state: ModelState) -> list[nn.Parameter]:
     return [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
-def stepper_for(kind: type[Kind], options: Options, state: ModelState, optimizer: Any) -> Kind:
+def stepper_for(
+    kind: type[Kind], options: Options, state: ModelState, optimizer: Any, cuts: Cuts | None = None, part: int = 0
+) -> Kind:
     """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""
     size, scheduler = state.layout.dimension, (options.lr_scheduler, options.lr_scheduler_interval)
     slots = state.flat.slots if isinstance(state, TorchState) else [Slot("x", (size,), (1,), slice(0, size))]
+    own_cuts = OptimizerCuts(cuts, slots) if cuts else None
+    slots = own_cuts.slots_of(part) if own_cuts else slots
     if optimizer is None:
-        return kind(slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler)
-    if is_built_scheduler(options.lr_scheduler):
-        scheduler = optimizers.moved_scheduler(options.lr_scheduler, optimizer), options.lr_scheduler_interval
-    tables = list(state.flat.tables.values()) if isinstance(state, TorchState) else []
-    trainable = trained_parameters(state) if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
-    hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None
-    return kind(slots, optimizers.moved(optimizer, trainable, tables), True, *scheduler, hooked)
+        stepper = kind(slots, None if is_object(options.optimizer) else optimizers.by_name(options), False, *scheduler)
+    else:
+        if is_built_scheduler(options.lr_scheduler):
+            scheduler = optimizers.moved_scheduler(options.lr_scheduler, optimizer), options.lr_scheduler_interval
+        trainable = trained_parameters(state) if isinstance(state, TorchState) else optimizer.param_groups[0]["params"]
+        hooked = Hooked(optimizer, trainable, getattr(state, "model", None)) if optimizers.hooks_of(optimizer) else None
+        for_server: dict[int, Any] = dict.fromkeys(range(len(slots), len(trainable)), moved_out)  # the tables'
+        if own_cuts:
+            for_server = {at: functools.partial(own_cuts.piece_of, at, part=part) for at in range(len(trainable))}
+        stepper = kind(slots, optimizers.moved(optimizer, trainable, for_server), True, *scheduler, hooked)
+    stepper.cuts = own_cuts
+    return stepper

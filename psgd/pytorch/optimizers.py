@@ -3,7 +3,7 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from psgd.core.layout import ALIGNMENT
 from psgd.core.plain_state import restored, restored_attributes, saved_attributes
 from psgd.errors import InputError
-from psgd.host.mapped import moved_out
 from psgd.options.declared import Options, is_built_optimizer
 from psgd.pytorch.combined import Combined, members_of
-from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensors
+from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensor, to_tensors
 
 # Builds an optimizer on the server's parameters, which come in the order of the vector's slots.
 Build = Callable[[list[nn.Parameter]], Optimizer]
@@ -140,10 +139,17 @@ def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
     return {name: value for name, value in vars(optimizer).items() if name != "step"}
 
 
-def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Sequence[nn.Parameter] = ()) -> Build:
-    """A copy that steps the server's parameters in place of the model's. Those include the `tables`."""
+def moved(
+    optimizer: Optimizer,
+    trainable: Sequence[nn.Parameter],
+    for_server: Mapping[int, Callable[[np.ndarray], np.ndarray]],
+) -> Build:
+    """A copy that steps the server's parameters in place of the model's.
+
+    By a parameter's place, `for_server` may say what becomes of state that has its shape. Any other is copied.
+    """
     if isinstance(optimizer, Combined):
-        return lambda parameters: Combined([moved(each, trainable, tables)(parameters) for each in optimizer.members])
+        return lambda parameters: Combined([moved(m, trainable, for_server)(parameters) for m in optimizer.members])
 
     def build(parameters: list[nn.Parameter]) -> Optimizer:
         swaps: dict[int, Any] = {id(p): nn.Parameter(p.detach(), False) for p in _parameters_of(optimizer)}
@@ -151,9 +157,12 @@ def moved(optimizer: Optimizer, trainable: Sequence[nn.Parameter], tables: Seque
         map_leaves([optimizer.param_groups, [*optimizer.state.values()]], torch.Tensor, on_a_gpu.append)
         swaps |= {id(each): each.cpu() for each in on_a_gpu if each.is_cuda and id(each) not in swaps}
         swaps |= {id(old): new for old, new in zip(trainable, parameters, strict=True)}
-        for table in tables:
-            large = [part for part in optimizer.state.get(table, {}).values() if np.shape(part) == table.shape]
-            swaps |= {id(part): torch.from_numpy(moved_out(to_array(part))) for part in large}
+        for place, move in for_server.items():
+            state: list[torch.Tensor] = []
+            map_leaves(optimizer.state.get(trainable[place], {}), torch.Tensor, state.append)
+            swaps |= {
+                id(part): to_tensor(move(to_array(part))) for part in state if part.shape == trainable[place].shape
+            }
         clone = object.__new__(type(optimizer))
         swaps |= {id(hook): hook for hook in hooks_of(optimizer)} | {id(optimizer): clone}
         try:

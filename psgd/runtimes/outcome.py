@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from psgd.core.coordinator import DIVERGED, FAILED, INTERRUPTED
 from psgd.core.objective import Weights
-from psgd.errors import InputError, WriteFailed
+from psgd.errors import InputError, RunFailed, WriteFailed
 from psgd.host import provenance
 from psgd.runs.files import read_weights
 from psgd.runs.first_weights import read_first_weights
@@ -34,6 +34,8 @@ def failure(error: BaseException, rank: int) -> Outcome:
         return Outcome(REFUSED, f"{error} (rank {rank} on {provenance.host_name()})" if rank else str(error))
     if isinstance(error, WriteFailed):
         return Outcome(FAILED, f"{error}; make room there, and add --resume to go on", is_disks_fault=True)
+    if type(error) is RunFailed:  # on another server, which has said why
+        return Outcome(FAILED, str(error))
     if isinstance(error, KeyboardInterrupt):
         return Outcome(INTERRUPTED)
     return Outcome(

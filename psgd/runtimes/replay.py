@@ -53,7 +53,7 @@ class Replay:
                     spec.topology,
                 )
                 self._copying = ("messages", *["shared memory"] * (spec.options.pipeline == "on"))
-                executor = executor_for(server, self, Journal())
+                executor = executor_for(server, bool(spec.layout.tables), self, Journal())
                 length = stage["until_version"] - server.version if "until_version" in stage else None
                 with self._local.working(), Threads().restored() as self._threads:
                     if spec.streams and server.version:

@@ -158,7 +158,10 @@ class Networked(Simulator):
         super().__init__(spec, coordinator, local)
         link = parse_link(spec.options.link) if spec.options.link else Link(math.inf, 0.0)
         shares = uneven_shares(Streams(spec.options.seed, Purpose.LINK).at(coordinator.version))
-        self._down, self._up = (Direction(link, shares, self._at, then) for then in (self._deliver, self._arrive))
+        self._down, self._up = (
+            Direction(link, spec.options.servers, shares, self._at, then) for then in (self._deliver, self._arrive)
+        )
+        self._server_time, self._server_free = spec.options.server_time, 0.0
         self._traffic = coordinator.sheet.traffic if spec.options.link else Traffic()
         x = self._server.x
         self._rest_of_read = len(x.raw[x.layout.rest_of_read])
@@ -188,8 +191,12 @@ class Networked(Simulator):
         return sum(rows.ids.nbytes + rows.values.nbytes for rows in self._local.vectors[0].rows)
 
     def _arrive(self, job: Job, now: float) -> None:
-        self._arrived = job
         self._traffic.seconds += now - job.started - job.early - job.seconds
+        if self._server_time:
+            self._server_free = max(now, self._server_free) + self._server_time
+            self._at(self._server_free, lambda now: setattr(self, "_arrived", job))
+        else:
+            self._arrived = job
 
     def _next_arrival(self) -> Job | None:
         """Or none, if the coordinator has a job to start before then."""
@@ -225,12 +232,12 @@ def simulated_links(spec: Spec) -> Links:
     if not spec.options.link:
         return Links()
     rate, latency = parse_link(spec.options.link)
-    return Links.of(range(spec.options.workers), spec.result_bytes / PAYLOAD / rate, 2 * latency)
+    return Links.of(range(spec.options.workers), spec.result_bytes / PAYLOAD / rate / spec.options.servers, 2 * latency)
 
 
 def simulator_for(spec: Spec) -> type[Simulator]:
     if not spec.options.simulate:
         return WallClock
-    if spec.options.link or spec.options.pipeline == "on":
+    if spec.options.link or spec.options.server_time or spec.options.pipeline == "on":
         return Networked
     return ImposedDelays if spec.options.delay else BlockwiseReads if spec.blocks else Simulator

@@ -1,6 +1,7 @@
-"""The server's link in a simulation: TCP on Ethernet, with MPI's handshake before a large message.
+"""The servers' links in a simulation: TCP on Ethernet, with MPI's handshake before a large message.
 
-Every worker's bytes cross it, so a worker's own link, which is as fast, never holds them up further.
+Each of S servers carries its share of every message. So S messages can be under way at the speed of their workers'
+own links, which are as fast, and more of them share the servers'.
 """
 
 from collections import defaultdict, deque
@@ -31,11 +32,12 @@ class Direction:
     def __init__(
         self,
         link: Link,
+        servers: int,
         shares: Iterator[float],
         at: Callable[[float, Event], None],
         deliver: Callable[[Job, float], None],
     ) -> None:
-        self._rate, self._latency, self._at, self._deliver = link.rate * PAYLOAD, link.latency, at, deliver
+        self._link_rate, self._latency, self._at, self._deliver = link.rate * PAYLOAD, link.latency, at, deliver
         self._queues: defaultdict[int, deque[tuple[Job, int]]] = defaultdict(deque)  # by worker
         # A message of share 1 that was under way all the time would have had `_served` bytes by `_since`.
         self._served = self._since = 0.0
@@ -43,7 +45,11 @@ class Direction:
             tuple[float, int, float]
         ] = []  # a heap: the `_served` at a message's end, its worker, its share
         self._shares, self._total_share = shares, 0.0
-        self._plan = 0
+        self._plan, self._servers = 0, servers
+
+    @property
+    def _rate(self) -> float:
+        return self._link_rate * min(self._servers, len(self._ends))
 
     def send(self, now: float, job: Job, nbytes: int) -> None:
         self._queues[job.worker].append((job, nbytes))

@@ -60,7 +60,7 @@ class Recorder(Journal):
     def record(self, runtime: Runtime) -> Outcome:
         """Make the run, and complete the folder however it ends."""
         coordinator, self._runtime = self.coordinator, runtime
-        executor = executor_for(self._server, runtime, self)
+        executor = executor_for(self._server, bool(self._spec.layout.tables), runtime, self)
         try:
             try:
                 failed = runtime.run(executor.execute, self._tick)
@@ -138,11 +138,10 @@ class Recorder(Journal):
         if kept := writer.set_aside_later_weights(server.version):
             self._watcher.notice(f"resuming from update {server.version:,}; the later weights are kept as {kept.name}")
         columns = [SHARE] * bool(options.rule and options.format_version > 1) + [BLOCKS] * bool(spec.blocks)
-        writer.begin(config, server.version, spec.objective.state.weights(server.table_weights()), columns)
-        if self._logged and self._logged.first_state:
-            if not server.version:
-                files.write_tree(writer.folder.initial_optimizer, self._logged.first_state)
-            self._logged.first_state = None
+        weights = {} if writer.earlier_config else spec.objective.state.weights(server.table_weights())
+        writer.begin(config, server.version, weights, columns)
+        if self._logged and not server.version and (first := self._logged.take_first_state()):
+            files.write_tree(writer.folder.initial_optimizer, first)
         self._best = (
             BestWeights(writer.folder, parse_goal(options.keep_best), server.version) if options.keep_best else None
         )

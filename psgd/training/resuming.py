@@ -21,11 +21,11 @@ from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.watcher import Watcher
 
 # These describe one sitting, so they are not taken over from the last one.
-_NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout")
+_NOT_INHERITED = ("out", "resume", "quiet", "restarts", "callback", "threads", "worker_timeout", "cuts")
 _DESCRIBED = ("optimizer", "parameters", "scheduler")  # format version 1 has no scheduler
 _MAY_CHANGE = (
     *_NOT_INHERITED, *LENGTHS, "workers", "max_delay", "on_stale", "eval_every", "checkpoint_every",
-    "worker_time", "link", "pipeline", "transport", "device", "compile", "data", "test_data",
+    "servers", "server_time", "worker_time", "link", "pipeline", "transport", "device", "compile", "data", "test_data",
 )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from psgd.assembly.builders import build_server, build_worker
 from psgd.assembly.probing import advice_on_hashes, computes_otherwise
@@ -30,7 +30,8 @@ from psgd.runtimes.mpi import roll_call, worker_loop
 from psgd.runtimes.mpi.connecting import connect
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import STOP
-from psgd.runtimes.mpi.remote_workers import remote_workers_for
+from psgd.runtimes.mpi.remote_workers import RemoteWorkers, remote_workers_for
+from psgd.runtimes.mpi.servers import LeadServer, LeadWorkers, PartServer, share_first_state
 from psgd.runtimes.mpi.world import Ended, World
 from psgd.runtimes.outcome import Outcome, failure, weights_to_keep
 from psgd.runtimes.watcher import Watcher
@@ -127,8 +128,12 @@ class Session:
         return outcome._replace(optimizer_state=None)
 
     def _with_launchers_workers(self, own: dict[str, Any]) -> dict[str, Any]:
-        given, workers = resuming.with_saved_options(own), Topology.of(self._world.size).workers
-        if not Options(**given).in_process:
+        given = resuming.with_saved_options(own)
+        if not (options := Options(**given)).in_process:
+            if (workers := Topology.of(self._world.size, options.servers).workers) < 1:
+                raise InputError(
+                    f"{options.servers} servers leave no worker among the launcher's {self._world.size} ranks"
+                )
             if own.get("workers", workers) != workers:
                 self._watcher.notice(f"using the launcher's {workers} workers, not {own['workers']}")
             if own.get("restarts"):
@@ -175,7 +180,7 @@ class Session:
             return False
 
         def survey() -> list[Any]:
-            self._shards, workers = shards_of(problem, options), Topology.of(self._world.size)
+            self._shards, workers = shards_of(problem, options), Topology(options.workers, options.servers)
             return [pickling.dumps(self._shards.survey(shard)) for shard in workers.workers_among([self._world.rank])]
 
         surveys = self._world.together(survey)
@@ -185,7 +190,9 @@ class Session:
     def _options_of(self, problem: Any, objects: Mapping[str, Any], recorded: Mapping[str, Any]) -> Options:
         """Of those that are Python objects, a worker needs the optimizer at most."""
         objects = dict(getattr(problem, "defaults", None) or {}) | dict(objects)
-        needed = [*recorded] if self.is_main else ["optimizer"] * (recorded["local_steps"] > 1)
+        needed = (
+            [*recorded] if self._world.rank < recorded["servers"] else ["optimizer"] * (recorded["local_steps"] > 1)
+        )
         given = {key: objects[key] for key in needed if key in objects and is_object(recorded[key])}
         return Options(**{**recorded, **given})
 
@@ -203,7 +210,8 @@ class Session:
             )
 
     def _check_probe(self, config: Mapping[str, Any]) -> None:
-        if not self.is_main and (difference := computes_otherwise(self.spec, config["probe"])):
+        is_worker = self.spec.topology.worker_at(self._world.rank) >= 0
+        if is_worker and (difference := computes_otherwise(self.spec, config["probe"])):
             other, cause = "rank 0", "code that differs by rank"
             if self._has_caller:
                 other = "the process that called psgd.train"
@@ -227,21 +235,26 @@ class Session:
             ranks = world.together(lambda: self._get_ready(link, roles, cleanup))
             if set(kinds := self._choose_engines(roles[0])) != {EAGER}:
                 ranks = [rank | {"engine": kind} for rank, kind in zip(ranks, kinds, strict=True)]
+            is_server = world.rank < spec.options.servers
+            if spec.cuts:
+                share_first_state(world, spec, roles[0] if is_server else None)
             if self.is_main:
                 outcome = self._serve(link, links, roles.pop(), config | {"ranks": ranks})
                 world.broadcast((self._for_all(outcome), PROCESS.absent))
                 return outcome
-            worker_loop.work(world, link, roles.pop(), spec)
+            if is_server:
+                PartServer(spec.of_part(world.rank), roles.pop(), world, link).serve()
+            else:
+                worker_loop.work(world, link, roles.pop(), spec)
             outcome, PROCESS.absent = world.receive(0)
             return outcome
 
     def _get_ready(self, link: Any, roles: list[Any], cleanup: ExitStack) -> dict[str, Any]:
         """Add this rank's server or worker to `roles`, and describe the rank for config.json."""
         spec, rank, details = self.spec, self._world.rank, {}
-        if self.is_main:
-            roles.append(
-                server := build_server(spec, link.region.iterate if spec.options.row.read == "shared" else None)
-            )
+        if rank < spec.options.servers:
+            iterate = link.region.iterate if spec.options.row.read == "shared" else None
+            roles.append(server := build_server(spec.of_part(rank), iterate))
             if self._has_caller and (hooked := getattr(server.stepper, "hooked", None)):
                 hooked.forbid_other_effects()
         else:
@@ -264,14 +277,21 @@ class Session:
         return choose_on_ranks(self.spec, engine, world.together, world.rank, first, self._watcher.notice)
 
     def _serve(self, link: Any, links: Links, server: Server, config: dict[str, Any]) -> Outcome:
-        spec, world = self.spec, self._world
-        try:
-            recorder = Recorder(spec, server, config, self._watcher, links)
-        except BaseException as error:
-            for worker in range(spec.options.workers):
-                link.send(worker, STOP)
-            return failure(error, 0)
-        workers = remote_workers_for(spec)(spec, recorder.coordinator, server, world, link, self._watcher.notice)
-        outcome = recorder.record(workers)
-        PROCESS.absent |= workers.dismiss(in_haste=outcome.status not in (FINISHED, STOPPED))
+        spec, world, notice = self.spec, self._world, self._watcher.notice
+        with ExitStack() as ending:
+            lead = LeadServer(spec, server, world, link) if spec.cuts else None
+            ending.callback(lead.end if lead else lambda: None)
+            try:
+                recorder = Recorder(spec, cast(Server, lead or server), config, self._watcher, links)
+            except BaseException as error:
+                for worker in range(spec.options.workers):
+                    link.send(worker, STOP)
+                return failure(error, 0)
+            workers: RemoteWorkers = (
+                LeadWorkers(spec, recorder.coordinator, lead, world, notice)
+                if lead
+                else remote_workers_for(spec)(spec, recorder.coordinator, server, world, link, notice)
+            )
+            outcome = recorder.record(workers)
+            PROCESS.absent |= workers.dismiss(in_haste=outcome.status not in (FINISHED, STOPPED))
         return outcome

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from mpi4py import MPI
 
 import psgd
 from psgd.core import time_sheet
@@ -18,6 +19,7 @@ from psgd.host import provenance
 from psgd.pytorch import binding, private, staging
 from psgd.pytorch.graphs import choice
 from psgd.runtimes.mpi import channel, roll_call
+from tests.combinations import try_combination
 from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.pytorch.tallies import COUNTING, Away, Bookmarked, Noisy, counts, tally_problem, unequal
 from tests.support import DEVICES, Counting, Line, Ones, applied, audit
@@ -160,6 +162,63 @@ def test_a_server_with_a_host_of_its_own_has_threads_for_a_large_model(rank, mon
     run = psgd.train(Ones(1 << 20), algorithm="auto", updates=12, quiet=True, eval_every="never")
     assert run.config["ranks"][0]["threads"] == 2 and np.ptp(run.weights["x"]) == 0 > run.weights["x"][0]
     assert not run.is_main or psgd.replay(run, Ones(1 << 20)).identical
+
+
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [
+        (cnn_problem, {"optimizer": "adam", "clip_grad_norm": 0.5, "ema": 0.9, "keep_best": "loss"}),
+        (cnn_problem, {"optimizer": torch.optim.AdamW, "wire": "int4", "pipeline": "on", "local_steps": 2}),
+        (lambda: Line(dimension=999), {"lr": 1e-4, "aggregate": 2, "wire": "bfloat16"}),
+        (shop_problem, {"optimizer": sparse_and_dense, "pipeline": "on", "on_stale": "drop", "max_delay": 2}),
+    ],
+)
+def test_several_servers_equal_their_replay_and_resume_as_another_number(train, problem, options):
+    seen, options = [], options | {"batch_size": 8, "eval_every": 7}
+    first = train(problem(), servers=3, updates=20, **options)
+    run = train(problem(), servers=2, updates=45, out=first.path, resume=True, callback=seen.append, **options)
+    if run.is_main:
+        audit(run)
+        assert [len(stage["ranks"]) - stage["options"]["workers"] for stage in run.stages] == [3, 2]
+        assert seen and run.summary["loss"] < run.metrics.loss[0] and psgd.replay(run, problem()).identical
+
+
+def test_a_read_is_of_one_version_on_all_servers_and_rank_0s_first_state_holds(train, rank):
+    run = train(Ones(100_000), servers=2, pipeline="on", updates=200, lr=1)
+    assert (run.weights["x"] == -200).all() and run.summary["bytes_received"] == pytest.approx(200 * 4e5, rel=0.01)
+    assert not run.is_main or run.ledger.loss.max() == 0
+    (problem := shop_problem()).model.items.weight.data += rank
+    run = train(
+        problem, servers=3, optimizer=torch.optim.Adagrad(problem.model.parameters(), 0.1, 0, 0, rank), epochs=3
+    )
+    assert not run.is_main or psgd.replay(run, shop_problem()).identical
+
+
+class FailsOnRank1(psgd.Rule):
+    def scale(self, arrival):
+        if arrival.version == 9 and MPI.COMM_WORLD.rank == 1:
+            raise ValueError("a fault of the rule")
+        return 1.0
+
+
+@pytest.mark.parametrize("clip", [None, 1])
+def test_a_server_that_fails_ends_the_run_for_all_and_leaves_its_last_checkpoint(train, clip):
+    with pytest.raises(psgd.RunFailed, match=r"(?s)rank 1 .*a fault of the rule") as failed:
+        train(
+            Line(dimension=300),
+            servers=3,
+            rule=FailsOnRank1,
+            clip_grad_norm=clip,
+            updates=50,
+            checkpoint_every=4,
+            lr=1e-4,
+        )
+    assert not failed.value.run.is_main or failed.value.run.last_state()["server"]["version"] == 8
+
+
+def test_features_work_together_or_are_refused_at_once(monkeypatch):
+    monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
+    assert sum(try_combination(seed, str(seed)) for seed in range(1000, 1030)) >= 10
 
 
 def test_little_more_than_the_touched_rows_crosses_a_link(train):

@@ -1,4 +1,3 @@
-
 import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset

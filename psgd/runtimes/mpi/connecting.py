@@ -27,7 +27,7 @@ _ROUND_TRIPS = 3  # in a timed transfer: MPI's handshake, a wait for TCP's windo
 
 
 def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: ExitStack) -> tuple[Any, Links]:
-    """This rank's end, which is a `ServerEnd` on rank 0 and a `WorkerEnd` on the others."""
+    """This rank's end, which is a `ServerEnd` on a server and a `WorkerEnd` on a worker."""
     shares_iterate, topology = spec.options.row.read == "shared", spec.topology
     worker, local = topology.worker_at(world.rank), topology.workers_among(neighbours(places, 0))
     cores = frozenset().union(*(places[rank].cores for rank in neighbours(places, 0)))
@@ -37,7 +37,7 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
 
     def invite() -> Invitation | None:
         nonlocal near
-        if world.rank == 0 and local and spec.options.transport == "auto" and IN_MEMORY:
+        if world.rank == 0 and local and spec.options.transport == "auto" and IN_MEMORY and not spec.cuts:
             with suppress(OSError):
                 # A server of tables is often busy when it is called, and moving it then stalls the caller.
                 shares_cores = len(local) == len(cores) and not spec.layout.tables
@@ -62,22 +62,25 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
         cleanup.enter_context(taking_turns())
     links = Links()
     if distant and spec.options.row.is_automatic:
-        links = Links.of(distant, *_timed_link(world, topology.rank_of(distant[0]), spec.result_bytes))
+        # A server that shares a worker's host shares its link too, so the link that is timed is another host's.
+        shares = 2 - 2 / topology.servers if spec.cuts and local else 1
+        timed = topology.rank_of(distant[-1 if spec.cuts else 0])
+        links = Links.of(distant, *_timed_link(world, timed, spec.result_bytes, shares / topology.servers))
     spare = [slot for slot in spec.spare_slots(links.distant) if slot % topology.workers in distant]
-    if world.rank:
+    if worker >= 0:
         if not near:
             near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(world.comm, spec)
             cleanup.callback(near.close)
         return near, links
     if not distant:
         return near, links
-    far = MessageServer(world.comm, spec, distant, spare)
+    far = MessageServer(world.comm, spec.of_part(world.rank), distant, spare)
     cleanup.callback(far.close)
     return far if len(distant) == topology.workers else MixedServer(near, far), links
 
 
-def _timed_link(world: World, rank: int, nbytes: int) -> tuple[float, float]:
-    """The seconds that so many bytes take to that rank, apart from the latency, and those of a round trip."""
+def _timed_link(world: World, rank: int, nbytes: int, share: float) -> tuple[float, float]:
+    """The seconds that a share of so many bytes takes to that rank, without the latency, and those of a round trip."""
     sample, seconds = min(nbytes, _LARGEST_SAMPLE), []
     for size in (0, 0, 0, 0, sample, sample):  # the first sample only opens TCP's window
         if world.rank == 0:
@@ -89,7 +92,7 @@ def _timed_link(world: World, rank: int, nbytes: int) -> tuple[float, float]:
             world.receive(0)
             wait_for(world.post(0, None))
     seconds = world.together(lambda: seconds)[0]  # the others have kept quiet meanwhile
-    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample, min(seconds)
+    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * share * nbytes / sample, min(seconds)
 
 
 class MixedServer:

@@ -9,91 +9,149 @@ from typing import Any
 import numpy as np
 
 from psgd.assembly.spec import Spec
-from psgd.core.layout import Vector, Wanted
+from psgd.core.layout import TableRows, Vector, Wanted
 from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.channel import Cargo, Channel
 from psgd.runtimes.mpi.patience import Patience, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, ORDER, REPLY, RESULT, Value
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NEWS, ORDER, REPLY, RESULT, Value
+
+
+class _Line:
+    """To one server, for its part of the read and of the result. Without mailboxes they travel from where they lie."""
+
+    def __init__(self, comm: MPI.Comm, whole: Spec, part: int, read: Vector, result: Vector, mailboxes: bool) -> None:
+        spec, cuts = whole.of_part(part), whole.cuts
+        span, self.layout = cuts.spans[part] if cuts else slice(None), spec.layout
+        rest = read.raw[whole.layout.rest_of_read]
+        if part:  # only settings, which the first part brings too
+            rest = np.zeros(spec.layout.rest_of_read.stop - spec.layout.rest_of_read.start, np.uint8)
+        self._read = read.values[span], rest
+        self._result = (
+            result.values[span],
+            cuts.rest_of_result(result, part) if cuts else result.raw[self.layout.rest_of_result],
+        )
+        self._mailboxes, self._codec, self._change_codec = mailboxes, spec.codec, spec.change_codec
+        self._inbox, self._outbox = (
+            [*map(np.zeros_like, own)] if mailboxes else own for own in (self._read, self._result)
+        )
+        self._held = self._read[0].copy() if self._change_codec else self._read[0]
+        exact, rest = self._inbox[0].view(np.uint8), self._inbox[1]
+        rooms: dict[int, Cargo] = {EVALUATE: (exact, rest), HOLD: (exact, rest[:0])}
+        self._coded_read, _ = rooms[COMPUTE] = self._codec.room_for(self._inbox[0]), rest
+        self._cargo = self._codec.room_for(self._outbox[0]), self._outbox[1]
+        self.channel = Channel(comm, part, REPLY, ORDER, lambda order: rooms.get(order[0], ()))
+        self._request: MPI.Request | None = None  # that the next order waits for
+        self.header: tuple[Any, ...] | None = None  # of the next order, once it is whole
+        self.changed = 0.0  # when anything last came
+
+    def advance(self) -> bool:
+        """Whether anything has come."""
+        if self.header:
+            return False
+        if self._request is None:
+            self._request = self.channel.listen()
+        if not self._request.Test():
+            return False
+        step, self.changed = self.channel.advance(), time.perf_counter()
+        self._request, self.header = (None, step) if isinstance(step, tuple) else (step, None)
+        if self.header and self.header[0] == HOLD:
+            self._held[:], self.header = self._inbox[0], None
+        return True
+
+    def unpack(self) -> None:
+        """The read of an order to compute or to evaluate."""
+        assert self.header
+        (kind, *_, length), self.header, values = self.header, None, self._read[0]
+        if self._mailboxes:
+            self._read[1][:] = self._inbox[1]
+            if kind == EVALUATE or self._codec.is_exact:
+                values[:] = self._inbox[0]
+        if kind == COMPUTE and self._change_codec:
+            if length:
+                self._change_codec.add_change(self._coded_read, self._held)
+            values[:] = self._held
+        elif kind == COMPUTE:
+            self._codec.decode(self._coded_read, values)
+
+    def send_result(self, words: tuple[Any, ...], job: int, rows: list[TableRows]) -> None:
+        if self._mailboxes:
+            self._outbox[1][:] = self._result[1]
+            if self._codec.is_exact:
+                self._outbox[0][:] = self._result[0]
+        self._codec.encode(self._result[0], self._cargo[0], job)
+        self.channel.send(words, (*self._cargo, parcels.pack(rows)) if self.layout.tables else self._cargo)
 
 
 class MessageWorker:
-    """It has one order at a time, so its vectors travel from where they lie. Make it once it has the first weights."""
+    """It has one order at a time. Make it once it has the first weights."""
 
-    name, is_across_link = "messages", True
+    name, is_across_link, _has_mailboxes = "messages", True, False
 
     def __init__(self, comm: MPI.Comm, spec: Spec) -> None:
-        self.read, self.result = Vector(spec.layout), Vector(spec.layout)
-        self._inbox, self._outbox = self._mailboxes()
-        self._codec, self._change_codec = spec.codec, spec.change_codec
-        if self._change_codec:
-            spec.objective.state.pack(self.read)
-            self._held = self.read.values.copy()
-        rest, whole = self._inbox.raw[spec.layout.rest_of_read], self._inbox.values.view(np.uint8)
-        rooms: dict[int, Cargo] = {EVALUATE: (whole, rest), HOLD: (whole, rest[:0])}
-        self._coded_read, _ = rooms[COMPUTE] = self._codec.room_for(self._inbox.values), rest
-        self._result_cargo = self._codec.room_for(self._outbox.values), self._outbox.raw[spec.layout.rest_of_result]
-        self._channel = channel = Channel(comm, 0, REPLY, ORDER, lambda order: rooms.get(order[0], ()))
-        self._patience = Patience(is_in_flight=lambda: channel.is_receiving or not channel.has_sent_all())
-        self._next: Any = None  # the request that the next order waits for, and then its header
-        self._whole_since = self._early = 0.0
+        self.read, self.result, self._cuts = Vector(spec.layout), Vector(spec.layout), spec.cuts
+        if spec.change_codec:
+            spec.pack(self.read)
+        parts = range(spec.options.servers)
+        self._lines = lines = [_Line(comm, spec, part, self.read, self.result, self._has_mailboxes) for part in parts]
+        channels = [line.channel for line in lines]
+        self._has_sent_all = lambda: all([channel.has_sent_all() for channel in channels])  # noqa: C419
+        self._patience = Patience(
+            is_in_flight=lambda: any(channel.is_receiving or not channel.has_sent_all() for channel in channels)
+        )
 
     def receive(self) -> tuple[Any, ...]:
         self._patience.reset()
-        self._patience.wait(self._has_order)
-        (*self._order, _, length), self._next = self._next, None
-        self._early = time.perf_counter() - self._whole_since
-        self._unpack(self._order[0], length)
-        return tuple(self._order)
+        self._order = self._patience.wait(self._next_order)[:-2]
+        self._early = time.perf_counter() - max(line.changed for line in self._lines)
+        if not self._has_mailboxes:  # the last result is about to be written over
+            self._patience.wait(self._has_sent_all)
+        if self._order[0] in (COMPUTE, EVALUATE):
+            for line in self._lines:
+                line.unpack()
+        else:
+            self._lines[0].header = None
+        return self._order
 
     def fetch(self, wanted: Wanted) -> list[np.ndarray]:
-        layout = self.read.layout
-        room = np.empty(parcels.size_with_both(wanted, layout) - sum(ids.nbytes for _, ids in wanted), np.uint8)
-        requests = self._channel.await_rows(room)
-        self._channel.send_parcel((self._order[4], FETCH, 0, 0.0, 0.0, 0.0), parcels.pack(parcels.request_for(wanted)))
-        wait_for_transfer(lambda: self._channel.has_sent_all() & MPI.Request.Testall(requests))
-        return [part.values for part in parcels.unpack(room, layout)]
+        return self._cuts.fetched(wanted, self._ask) if self._cuts else self._ask([wanted])[0]
 
     def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
         return task
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
-        if kind == RESULT:
-            self._pack_result()
-        words = self._order[4], kind, samples, loss, seconds, self._early
-        rows = [parcels.pack(self.result.rows)] if kind == RESULT and self.result.layout.tables else []
-        self._channel.send(words, (*self._result_cargo, *rows) if kind == RESULT else ())
+        words, rows = (self._order[4], kind, samples, loss, seconds, self._early), self.result.rows
+        if kind == RESULT and self._has_mailboxes:
+            self._patience.wait(lambda: [self._next_order(), self._has_sent_all()][1])
+        for part, line in enumerate(self._lines[: 1 if kind == NEWS else None]):
+            if kind == RESULT:
+                line.send_result(words, self._order[1], self._cuts.rows_of(rows, part) if self._cuts else rows)
+            else:
+                line.channel.send(words)
 
     def close(self) -> None:
         pass
 
-    def _mailboxes(self) -> tuple[Vector, Vector]:
-        return self.read, self.result
+    def _next_order(self) -> Any:
+        """Its header, once all of it has come. An order that has no read comes from rank 0 alone."""
+        is_whole = True
+        for line in self._lines:
+            if line.advance():
+                self._patience.reset()
+            is_whole = is_whole and line.header is not None
+        header = self._lines[0].header
+        return header if header and (is_whole or header[0] not in (COMPUTE, EVALUATE)) else None
 
-    def _has_order(self) -> bool:
-        if self._next is None:
-            self._next = self._channel.listen()
-        if not isinstance(self._next, tuple) and self._next.Test():
-            self._next, self._whole_since = self._channel.advance(), time.perf_counter()
-            self._patience.reset()
-        return isinstance(self._next, tuple)
-
-    def _unpack(self, kind: int, length: int) -> None:
-        self._before_computing(kind)
-        if kind == HOLD:
-            self._held[:] = self._inbox.values
-        elif kind == COMPUTE and self._change_codec:
-            if length:
-                self._change_codec.add_change(self._coded_read, self._held)
-            self.read.values[:] = self._held
-        elif kind == COMPUTE:
-            self._codec.decode(self._coded_read, self.read.values)
-
-    def _before_computing(self, kind: int) -> None:
-        self._patience.wait(self._channel.has_sent_all)  # the last result is about to be written over
-
-    def _pack_result(self) -> None:
-        self._codec.encode(self.result.values, self._result_cargo[0], self._order[1])
+    def _ask(self, requests: list[Wanted]) -> list[list[np.ndarray]]:
+        rooms, awaited = [], []
+        for line, wanted in zip(self._lines, requests, strict=True):
+            rooms.append(room := np.empty(parcels.size_of_answer(wanted, line.layout), np.uint8))
+            awaited += line.channel.await_rows(room)
+            line.channel.send_parcel(
+                (self._order[4], FETCH, 0, 0.0, 0.0, 0.0), parcels.pack(parcels.request_for(wanted))
+            )
+        wait_for_transfer(lambda: self._has_sent_all() & MPI.Request.Testall(awaited))
+        return [[part.values for part in parcels.unpack(room, self.read.layout)] for room in rooms]
 
 
 class PipelinedWorker(MessageWorker):
@@ -101,6 +159,8 @@ class PipelinedWorker(MessageWorker):
 
     MPI moves a large message only while it is called, so a thread calls it meanwhile. The two take turns by a lock.
     """
+
+    _has_mailboxes = True
 
     def __init__(self, comm: MPI.Comm, spec: Spec) -> None:
         super().__init__(comm, spec)
@@ -133,31 +193,13 @@ class PipelinedWorker(MessageWorker):
         if self._thread.is_alive():
             self._thread.join()
 
-    def _mailboxes(self) -> tuple[Vector, Vector]:
-        return Vector(self.read.layout), Vector(self.read.layout)
-
     def _carry_on(self) -> None:
         with suppress(MPI.Exception):  # the server is dead, as the worker will find
             while self._is_computing.wait():
                 with self._turn:
                     if self._is_closed:
                         return
-                    self._has_order()
-                    self._channel.has_sent_all()
+                    self._next_order()
+                    self._has_sent_all()
                     nap = self._patience.next_nap()
                 time.sleep(nap)
-
-    def _before_computing(self, kind: int) -> None:
-        layout = self.read.layout
-        if kind in (COMPUTE, EVALUATE):
-            self.read.raw[layout.rest_of_read] = self._inbox.raw[layout.rest_of_read]
-            if kind == EVALUATE or self._codec.is_exact:
-                self.read.values[:] = self._inbox.values
-
-    def _pack_result(self) -> None:
-        rest = self.result.layout.rest_of_result
-        self._patience.wait(lambda: [self._has_order(), self._channel.has_sent_all()][1])
-        self._outbox.raw[rest] = self.result.raw[rest]
-        if self._codec.is_exact:
-            self._outbox.values[:] = self.result.values
-        super()._pack_result()

@@ -24,6 +24,10 @@ def size_with_both(wanted: Wanted, layout: Layout) -> int:
     return 8 + sum(24 + len(ids) * (8 + layout.tables[table].width * layout.dtype.itemsize) for table, ids in wanted)
 
 
+def size_of_answer(wanted: Wanted, layout: Layout) -> int:
+    return size_with_both(wanted, layout) - sum(ids.nbytes for _, ids in wanted)
+
+
 def largest_size(layout: Layout) -> int:
     """Of a result. A request that names a table several times must be kept within this."""
     return 8 + sum(24 + 8 * table.shape[0] + table.nbytes for table in layout.tables)

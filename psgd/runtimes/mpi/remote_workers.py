@@ -1,29 +1,22 @@
-"""The server's loop, and its workers as it sees them. Each class is one way to read the iterate."""
+"""The server's loop, and its workers as it sees them. Each subclass is another way to read the iterate."""
 
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
-
-import numpy as np
 
 from psgd.assembly.spec import Spec
-from psgd.core.codecs import HeldCopies
 from psgd.core.coordinator import FAILED, Coordinator
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
 from psgd.core.writes import GrantedWrites
-from psgd.host.team import TEAM
 from psgd.runtimes.mpi.deadlines import Deadlines
 from psgd.runtimes.mpi.patience import wait_for
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import (
     COMPUTE,
-    EVALUATE,
     FAILURE,
     FETCH,
-    HOLD,
     METRICS,
     NEWS,
     NO_GRANT,
@@ -35,6 +28,7 @@ from psgd.runtimes.mpi.protocol import (
     ServerEnd,
 )  # fmt: skip
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
+from psgd.runtimes.mpi.slots import Evaluation, Slots
 from psgd.runtimes.mpi.world import GRACE, World
 from psgd.runtimes.outcome import Outcome
 from psgd.runtimes.runtime import TICK, Execute, Runtime, Tick
@@ -42,15 +36,7 @@ from psgd.runtimes.runtime import TICK, Execute, Runtime, Tick
 _LAST_CHANCE = 4  # further deadlines that a run waits, when only silent workers could move it on
 
 
-class Evaluation(NamedTuple):
-    version: int
-    worker: int
-    started: float
-
-
-class RemoteWorkers(Runtime):
-    """Consistent reads: a worker gets a copy of one version."""
-
+class RemoteWorkers(Slots, Runtime):
     def __init__(
         self,
         spec: Spec,
@@ -60,20 +46,18 @@ class RemoteWorkers(Runtime):
         link: ServerEnd,
         notice: Callable[[str], None],
     ) -> None:
-        self._spec, self._coordinator, self._server, self._x = spec, coordinator, server, server.x
-        self._world, self._link, self._notice, self._rank_of = world, link, notice, spec.topology.rank_of
+        super().__init__(spec, server, link)
+        self._coordinator, self._world, self._notice, self._rank_of = coordinator, world, notice, spec.topology.rank_of
         self._deadlines = Deadlines(spec.options.worker_timeout)
-        self._vectors = {slot: (link.results[slot], read) for slot, read in link.reads.items()}
         self._snapshots: dict[int, Vector] = {}
-        self._busy: dict[int, Job | Evaluation] = {}  # by slot
         self._overdue: dict[int, float] = {}  # since when, by slot
-        self._workers, coordinator.sheet.traffic = spec.options.workers, link.traffic
+        coordinator.sheet.traffic = link.traffic
         self._failure: Outcome | None = None
-        self._has_tables = bool(spec.layout.tables)
         self._start_clock()
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
         coordinator, next_tick = self._coordinator, 0.0
+        self.begin()
         for worker, bookmark in enumerate(coordinator.streams.resumed if coordinator.streams else ()):
             self._link.send(worker, SEEK)
             self._world.broadcast(bookmark, to=[self._rank_of(worker)])
@@ -122,24 +106,8 @@ class RemoteWorkers(Runtime):
     def now(self) -> float:
         return time.perf_counter() - self._origin
 
-    def read(self, job: Job) -> None:
-        slot = job.slot
-        self._busy[slot] = job
-        TEAM.copy(self._link.reads[slot].raw, self._x.raw)
-        self._link.send(slot, COMPUTE, job.number, job.turn, coming=job.coming)
-
     def compute(self, job: Job) -> None:
         raise AssertionError("a real job is computed before it arrives")
-
-    def vectors(self, job: Job) -> tuple[Vector, Vector]:
-        return self._vectors[job.slot]
-
-    def evaluate(self, version: int, slot: int | None) -> None:
-        """The snapshot is the read of the slot that the last update freed, so it needs no memory of its own."""
-        assert slot is not None
-        self._busy[slot] = Evaluation(version, slot % self._workers, self.now())
-        self._link.reads[slot].raw[:] = self._server.evaluated_iterate().raw
-        self._link.send(slot, EVALUATE, version)
 
     def snapshot(self, version: int) -> Vector:
         return self._snapshots.pop(version)
@@ -177,12 +145,6 @@ class RemoteWorkers(Runtime):
             if self._overdue and self._overdue.pop(slot, None) is not None:
                 self._deadlines.answered_late(slot % self._workers)
 
-    def _answer(self, slot: int) -> None:
-        task = self._busy[slot]
-        fetch = self._server.fetcher(task.read_version if isinstance(task, Job) else task.version)
-        assert fetch
-        self._link.answer(slot, fetch)
-
     def _take_object(self, execute: Execute, slot: int, kind: int, now: float, seconds: float) -> None:
         value, task = self._world.receive(self._rank_of(slot % self._workers)), self._busy.pop(slot, None)
         if kind == FAILURE:
@@ -192,9 +154,7 @@ class RemoteWorkers(Runtime):
         self._deadlines.longest_evaluation = max(self._deadlines.longest_evaluation, now - task.started)
         self._coordinator.returned(slot, now, seconds)
         if slot not in self._overdue:
-            if (
-                self._spec.shows_weights or self._spec.options.keep_best
-            ):  # copied, since an earlier evaluation may still be out
+            if self._keeps_snapshots:  # copied, since an earlier evaluation may still be out
                 self._snapshots[task.version] = Vector(self._x.layout, self._link.reads[slot].raw.copy())
             execute(self._coordinator.evaluated(task.version, value))
 
@@ -222,27 +182,6 @@ class RemoteWorkers(Runtime):
 
     def _silent(self) -> list[int]:
         return sorted({slot % self._workers for slot in self._overdue})
-
-
-class CodedReads(RemoteWorkers):
-    """Consistent reads that travel as their change from the copy that the worker holds."""
-
-    def run(self, execute: Execute, tick: Tick) -> Outcome | None:
-        codec, values = self._spec.change_codec, self._x.values
-        assert codec
-        self._copies = HeldCopies(codec, values, self._server.version)
-        self._rooms = {slot: codec.room_for(values) for slot in self._link.reads}
-        self._spec.objective.state.pack(first := self._link.reads[0])
-        if not np.array_equal(first.values.view(np.uint8), whole := values.view(np.uint8).copy()):
-            for worker in range(self._workers):  # they have the problem's first weights, and the run is past those
-                self._link.send(worker, HOLD, coded=whole)
-        return super().run(execute, tick)
-
-    def read(self, job: Job) -> None:
-        self._busy[job.slot], read = job, self._link.reads[job.slot]
-        TEAM.copy(read.raw, self._x.raw)
-        change = self._copies.read(job.worker, job.read_version, read.values, self._rooms[job.slot])
-        self._link.send(job.slot, COMPUTE, job.number, job.turn, coded=change, coming=job.coming)
 
 
 class InconsistentReads(RemoteWorkers):
@@ -333,5 +272,4 @@ class SharedReads(RemoteWorkers):
 
 
 def remote_workers_for(spec: Spec) -> type[RemoteWorkers]:
-    consistent = CodedReads if spec.change_codec else RemoteWorkers
-    return {"copy": consistent, "blocks": InconsistentReads, "shared": SharedReads}[spec.options.row.read]
+    return {"copy": RemoteWorkers, "blocks": InconsistentReads, "shared": SharedReads}[spec.options.row.read]

@@ -28,13 +28,20 @@ def neighbours(places: Sequence[Whereabouts], rank: int) -> list[int]:
 
 
 def thread_count(places: Sequence[Whereabouts], rank: int, spec: Spec) -> int:
-    ranks = neighbours(places, rank)
-    share = fair_shares([places[other].cores for other in ranks])[ranks.index(rank)]
-    if spec.topology.worker_at(rank) >= 0:
-        return explicit_threads(spec.options.threads) or share
+    """All servers have the same, which a replay can then use for all."""
+
+    def share_of(rank: int) -> int:
+        ranks = neighbours(places, rank)
+        return fair_shares([places[other].cores for other in ranks])[ranks.index(rank)]
+
+    topology = spec.topology
+    if topology.worker_at(rank) >= 0:
+        return explicit_threads(spec.options.threads) or share_of(rank)
     # A server's work is short and bound by memory, and its threads would spin on the cores of any CPU workers.
-    has_cores = spec.options.device != "cpu" or not spec.topology.workers_among(ranks)
-    return min(share, _MOST_SERVER_THREADS) if has_cores and spec.layout.dimension >= team.LARGE else 1
+    servers = range(topology.servers)
+    is_crowded = spec.options.device == "cpu" and any(topology.workers_among(neighbours(places, s)) for s in servers)
+    is_small = spec.layout.dimension < team.LARGE * topology.servers
+    return 1 if is_crowded or is_small else min(_MOST_SERVER_THREADS, *map(share_of, servers))
 
 
 def share_weights(world: World, state: ModelState) -> None:

@@ -41,10 +41,14 @@ class World:
         if not PROCESS.absent:
             self.comm.Free()
 
-    def post(self, rank: int, value: Any) -> Callable[[], bool]:
+    def post(self, rank: int, value: Any, tag: int = _OBJECT_TAG) -> Callable[[], bool]:
         """Start a send, and return a test of whether it is complete."""
-        request = self._objects.isend(value, rank, _OBJECT_TAG)
+        request = self._objects.isend(value, rank, tag)
         return lambda: request.test()[0]
+
+    def poll(self, rank: int, tag: int) -> list[Any]:
+        """The value that has come, if any."""
+        return [message.recv()] if (message := self._objects.improbe(rank, tag)) else []
 
     def receive(self, rank: int, timeout: float = math.inf) -> Any:
         message = wait_for(lambda: self._objects.improbe(rank, _OBJECT_TAG), timeout)
