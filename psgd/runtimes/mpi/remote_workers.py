@@ -25,6 +25,7 @@ from psgd.runtimes.mpi.protocol import (
     STOP,
     WRITE,
     WRITTEN,
+    Reply,
     ServerEnd,
 )  # fmt: skip
 from psgd.runtimes.mpi.shared_memory import SharedMemoryServer
@@ -53,6 +54,7 @@ class RemoteWorkers(Slots, Runtime):
         self._overdue: dict[int, float] = {}  # since when, by slot
         coordinator.sheet.traffic = link.traffic
         self._failure: Outcome | None = None
+        self._replies: Iterator[Reply] = iter(())  # an exception may leave some unread
         self._start_clock()
 
     def run(self, execute: Execute, tick: Tick) -> Outcome | None:
@@ -94,7 +96,7 @@ class RemoteWorkers(Slots, Runtime):
         }
         began = time.monotonic()
         while patience and time.monotonic() - began < max(patience.values()):
-            for slot, kind, *_ in self._link.receive(TICK):
+            for slot, kind, *_ in [*self._replies] or self._link.receive(TICK):
                 if kind in (METRICS, FAILURE, NEWS):
                     self._world.receive(self._rank_of(slot % self._workers))
                 if kind == FETCH:
@@ -123,7 +125,8 @@ class RemoteWorkers(Slots, Runtime):
 
     def _collect(self, execute: Execute, timeout: float) -> None:
         longest = self._deadlines.longest
-        for slot, kind, samples, loss, seconds, early in self._link.receive(timeout):
+        self._replies = iter(self._link.receive(timeout))
+        for slot, kind, samples, loss, seconds, early in self._replies:
             now = self._last_heard = time.perf_counter() - self._origin
             if kind == RESULT:
                 job: Job = self._busy.pop(slot)  # type: ignore[assignment]

@@ -97,6 +97,7 @@ class LeadServer(CutServer):
         self._parts_in: Counter[int] = Counter()  # by slot
         self._waiting: dict[int, Reply] = {}
         self._failure: BaseException | None = None
+        self._has_raised = False
 
     def order(self, call: Call) -> None:
         """The other servers. They start on it while this one does the same."""
@@ -120,7 +121,7 @@ class LeadServer(CutServer):
                 self._wait(self._world.post(rank, call_for(rank), _CALL_TAG))
             answers = [self._wait(partial(self._world.poll, rank, _CALL_TAG))[0] for rank in self._talk.others]
         except BaseException as error:
-            self._failure = error
+            self._failure, self._has_raised = error, True
             raise
         return [own(), *answers]
 
@@ -129,12 +130,16 @@ class LeadServer(CutServer):
         self.first.take(job, result, read)
 
     def update(self) -> None:
+        if self._failure:
+            self._hear_or_raise()
         self.order(methodcaller("update"))
         square = self.first.finish_mean()
         self.first.apply_mean(self._talk.total(square, self._hear_or_raise) if self._clips else square)
 
     def receive(self, timeout: float) -> Iterable[Reply]:
-        if not (replies := self._link.receive(timeout, self._poll)) and not self._failure:
+        """A failure is raised once, and only while no reply would be lost by it."""
+        replies = self._link.receive(0 if self._failure and not self._has_raised else timeout, self._poll)
+        if not replies and not self._has_raised:
             self._hear_or_raise()
         return replies
 
@@ -159,11 +164,9 @@ class LeadServer(CutServer):
 
     def _hear(self) -> None:
         for words in self._talk.heard():
-            if self._failure:
-                continue
             if isinstance(words, Outcome):
-                self._failure = (InputError if words.status == REFUSED else RunFailed)(words.reason)
-                raise self._failure
+                self._failure = self._failure or (InputError if words.status == REFUSED else RunFailed)(words.reason)
+                continue
             slot, sent, received = words
             self._parts_in[slot] += 1
             self.traffic.sent += sent
@@ -171,9 +174,11 @@ class LeadServer(CutServer):
 
     def _hear_or_raise(self) -> Any:
         for rank in PROCESS.killed().intersection(self._talk.others):
-            self._failure = RunFailed(f"the server at rank {rank} was killed; add --resume to go on")
-            raise self._failure
+            self._failure = self._failure or RunFailed(f"the server at rank {rank} was killed; add --resume to go on")
         self._hear()
+        if self._failure:
+            self._has_raised = True
+            raise self._failure
 
     def _wait(self, ready: Callable[[], Any]) -> Any:
         if not (answer := wait_for_transfer(lambda: ready() or self._hear_or_raise(), _SECONDS_TO_ANSWER)):
@@ -212,10 +217,11 @@ class PartServer(Slots):
         super().__init__(spec, server, link)
         self._world, self._messages, self._talk = world, link, _Talk(world, spec.options.servers)
         self._part, self._snapshots = server, dict[int, Any]()
+        self._has_failed = False
         self._jobs: dict[int, Job] = {}  # each slot's last
 
     def serve(self) -> None:
-        """Until rank 0 ends the run. After a failure of its own it only waits for that."""
+        """Until rank 0 ends the run. After a failure it still serves reads, so that the workers can be stopped."""
         try:
             while True:
                 for event in self._messages.receive(TICK, self._poll):
@@ -224,8 +230,6 @@ class PartServer(Slots):
             pass
         except MPI.Exception:
             PROCESS.abort(1)  # under ULFM, another server has died
-        except BaseException as error:
-            self._talk.send([0], failure(error, self._world.rank))
         wait_for(lambda: self._talk.heard(0, _END_TAG))
         self._talk.finish()
 
@@ -251,22 +255,31 @@ class PartServer(Slots):
 
     def take(self, slot: int, samples: int) -> None:
         (job := self._jobs[slot]).samples = samples
-        self._part.take(job, *self.vectors(job))
+        self._unless_failed(self._part.take, job, *self.vectors(job))
 
     def update(self) -> None:
-        square = self._part.finish_mean()
+        square = self._unless_failed(self._part.finish_mean) or 0.0
         clips = self._spec.options.clips_on_the_server
-        self._part.apply_mean(self._talk.total(square, self._raise_if_ended) if clips else square)
+        self._unless_failed(self._part.apply_mean, self._talk.total(square, self._raise_if_ended) if clips else square)
         if self._spec.options.logs_optimizer:
             self._part.stepper.log.clear()  # rank 0 writes its own
 
     def on_server(self, call: Call) -> Any:
-        return call(self._part)
+        return self._unless_failed(call, self._part)
 
     def answer_a_call(self) -> None:
         (call,) = wait_for_transfer(lambda: self._world.poll(0, _CALL_TAG) or self._raise_if_ended())
-        sent = self._world.post(0, call(self), _CALL_TAG)
-        wait_for_transfer(lambda: sent() or self._raise_if_ended())
+        answer = self._unless_failed(call, self)
+        if not self._has_failed:
+            sent = self._world.post(0, answer, _CALL_TAG)
+            wait_for_transfer(lambda: sent() or self._raise_if_ended())
+
+    def _unless_failed(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return None if self._has_failed else step(*arguments)
+        except Exception as error:
+            self._has_failed = True
+            self._talk.send([0], failure(error, self._world.rank))
 
     def _poll(self) -> list[Any]:
         calls = [call for words in self._talk.heard(0) for call in words]
