@@ -62,7 +62,7 @@ for _workload in ("mlp", "wide"):
         CASES[f"auto-{_workload}-{_name}"] = Case(_workload, (_plain,), CASES[_plain].options | {"algorithm": "auto"})
 
 
-ON_GPUS = ("lenet", "transformer", "lstm", "wide", "resnet")
+ON_GPUS = ("transformer", "lstm", "wide", "resnet")
 
 
 def ours(name: str, **given: Any) -> float:

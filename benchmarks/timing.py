@@ -13,7 +13,7 @@ import psgd
 Key = TypeVar("Key", bound=Hashable)
 
 
-def medians(measures: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
+def medians[Key: Hashable](measures: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:
     """Each round takes every measure once, so that a drift of the machine falls on all alike."""
     figures: dict[Key, list[float]] = {key: [] for key in measures}
     for _ in range(rounds):

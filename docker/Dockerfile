@@ -1,8 +1,8 @@
 # psgd with MPICH and CPU torch. Build it from the root of the checkout:
 #     docker build -f docker/Dockerfile -t psgd .
 
-# Any glibc image whose python3 is 3.11 or later, and has venv.
-ARG BASE=python:3.11-slim-bookworm
+# Any glibc image whose python3 is 3.15 or later, and has venv.
+ARG BASE=python:3.15-slim-bookworm
 
 FROM ${BASE} AS build
 # This folder, or one such as wheels/ or wheelhouse/ at the root of the checkout: see .dockerignore.

@@ -35,7 +35,7 @@ services:
       context: ..
       dockerfile: docker/Dockerfile
       args:
-        BASE: ${PSGD_BASE:-python:3.11-slim-bookworm}
+        BASE: ${PSGD_BASE:-python:3.15-slim-bookworm}
         WHEELS: ${PSGD_WHEELS:-docker/wheels}
     # Compose cannot tell who called it. So node.py first becomes the owner of runs/, which clears these
     # capabilities. Docker's init needs KILL to pass a signal on to that user.

@@ -13,7 +13,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_terminal_summary(terminalreporter):
-    from tests.support import DEVICES
+    from tests.pytorch.models import DEVICES
 
     terminalreporter.line(
         "The device tests use CUDA." if "cuda" in DEVICES else "No GPU: the device tests use the CPU."

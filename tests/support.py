@@ -13,14 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import torch
 
 import psgd
 from psgd.host.launch_environment import for_own_ranks
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = json.loads((ROOT / "tests/data/golden.json").read_text())
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 PSGD = [sys.executable, "-m", "psgd"]
 
 

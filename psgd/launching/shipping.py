@@ -42,7 +42,7 @@ def ship(problem: Any, name: str | None, objects: Mapping[str, Any]) -> int:
         ) from None
 
 
-def as_shipped(pack: Callable[[Any], Packed], value: Any, fallback: Any = None) -> Packed:
+def as_shipped[Packed](pack: Callable[[Any], Packed], value: Any, fallback: Any = None) -> Packed:
     """With the user's modules as they are in memory, or else by their names.
 
     What cannot be pickled may be a module's own, which an import makes again.

@@ -196,7 +196,7 @@ def link(value: Any) -> str:
     return spec
 
 
-def build_from_spec(kind: str, spec: str, table: Mapping[str, Callable[..., Built]], *context: Any) -> Built:
+def build_from_spec[Built](kind: str, spec: str, table: Mapping[str, Callable[..., Built]], *context: Any) -> Built:
     """Call what `table` lists under `NAME:1,KEY=2` as `table[NAME](*context, 1, KEY=2)`."""
     name, _, rest = spec.partition(":")
     if name not in table:

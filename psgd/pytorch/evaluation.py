@@ -156,7 +156,7 @@ def _not_kept(packed: None) -> torch.Tensor:
     raise RuntimeError("this pass only measures memory")
 
 
-def _with_grad_if_needed(step: Callable[[], Value]) -> Value:
+def _with_grad_if_needed[Value](step: Callable[[], Value]) -> Value:
     """A loss or a model may differentiate by its input."""
     with suppress(Exception), torch.no_grad():
         return step()

@@ -340,7 +340,7 @@ def trained_parameters(state: ModelState) -> list[nn.Parameter]:
     return [nn.Parameter(to_tensor(state.weights()["x"]))]
 
 
-def stepper_for(
+def stepper_for[Kind: "TorchOptimizer"](
     kind: type[Kind], options: Options, state: ModelState, optimizer: Any, cuts: Cuts | None = None, part: int = 0
 ) -> Kind:
     """`optimizer` is the user's, if there is one. Where the options name an object that is absent, call `follow`."""

@@ -20,9 +20,9 @@ from psgd.pytorch import binding, private, staging
 from psgd.pytorch.graphs import choice
 from psgd.runtimes.mpi import channel, roll_call
 from tests.combinations import try_combination
-from tests.pytorch.models import blobs, shop_problem, small_cnn, sparse_and_dense
+from tests.pytorch.models import DEVICES, blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.pytorch.tallies import COUNTING, Away, Bookmarked, Noisy, counts, tally_problem, unequal
-from tests.support import DEVICES, Counting, Line, Ones, applied, audit
+from tests.support import Counting, Line, Ones, applied, audit
 
 pytestmark = pytest.mark.mpi(min_size=5)
 TRANSPORTS = ["auto", "messages", "mixed"]

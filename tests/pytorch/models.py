@@ -4,6 +4,8 @@ from torch.utils.data import Dataset, TensorDataset
 
 import psgd
 
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
 
 def blobs(count, dtype=torch.float32, seed=0):
     """Images of mean 5 in three classes, each with its own brighter row."""

@@ -9,14 +9,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
 
 import psgd
 from psgd.launching.pickling import dumps
-from psgd.pytorch import binding, pickling
+from psgd.pytorch import binding, pickling, private
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.tensors import to_device
-from tests.pytorch.models import blobs, small_cnn
-from tests.support import DEVICES, simulate
+from tests.pytorch.models import DEVICES, blobs, shop_problem, small_cnn, sparse_and_dense
+from tests.support import simulate
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -64,6 +65,29 @@ def test_a_device_trains_as_the_cpu_does(device, model, options, monkeypatch):
     for name, expected in direct.weights.items():
         np.testing.assert_allclose(staged.weights[name], expected, tolerance, tolerance)
     assert staged.summary["grad_norm"] == pytest.approx(direct.summary["grad_norm"], rel=5 * tolerance)
+
+
+def test_a_graph_on_a_device_trains_as_autograd_does_there(device, monkeypatch):
+    def train(way):
+        problem = psgd.TorchProblem(small_cnn(), LOSS, blobs(60))
+        return simulate(problem, batch_size=16, updates=10, device=device, compile=way, seed=0)
+
+    monkeypatch.setattr(binding, "CPU", None)
+    if device == "cpu":  # Inductor takes long, and test_graphs.py has it for the CPU
+        monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
+    compiled, eager = train("on"), train("off")
+    assert compiled.config["ranks"][0]["engine"] == "compiled"
+    for name, expected in eager.weights.items():
+        np.testing.assert_allclose(compiled.weights[name], expected, 1e-2, 1e-3)
+
+
+def test_tables_and_a_loaders_processes_serve_a_device(device):
+    tables = shop_problem()
+    run = simulate(tables, device=device, optimizer=sparse_and_dense, epochs=9)
+    assert run.config["options"]["tables"] and run.summary["loss"] < 0.8 * run.metrics.loss[0]
+    loaded = psgd.TorchProblem(small_cnn(), LOSS, DataLoader(list(blobs(64)), 8, True, num_workers=1))
+    run = simulate(loaded, device=device, workers=1, epochs=3, eval_every="never")
+    assert run.summary["loss"] < run.metrics.loss[0] and psgd.replay(run, loaded, rtol=1e-2)
 
 
 def test_a_gradient_that_is_not_finite_is_found_on_the_device(device, monkeypatch):

@@ -49,9 +49,9 @@ class Patience:
         return _SHORT_NAP if nap < _SHORT_NAP or self._is_in_flight() else min(nap, _LONGEST_NAP)
 
 
-def wait_for_transfer(ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
+def wait_for_transfer[Answer](ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
     return Patience(is_in_flight=lambda: True).wait(ready, timeout)
 
 
-def wait_for(ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
+def wait_for[Answer](ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
     return Patience().wait(ready, timeout)
