@@ -52,7 +52,7 @@ def gradients_per_second(trial: Trial) -> float:
 def _workload(trial: Trial) -> Workload:
     workload = build(trial.workload, trial.seed)
     if trial.channels_last:
-        workload.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        workload.model.to(memory_format=torch.channels_last)
     return workload
 
 

@@ -6,11 +6,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import psgd
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 def medians[Key: Hashable](measures: Mapping[Key, Callable[[], float]], rounds: int) -> dict[Key, float]:

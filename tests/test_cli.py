@@ -113,4 +113,4 @@ problem = psgd.TorchProblem(torch.nn.Linear(3, 1), torch.nn.MSELoss(), (torch.ra
 def test_help_and_import_load_nothing_heavy():
     probe = "import sys, psgd.cli\ntry: psgd.cli.main(['train', '--help'])\nfinally: print(*sys.modules)"
     said = subprocess.check_output([sys.executable, "-c", probe], cwd=ROOT, text=True, timeout=60)
-    assert "--max-delay" in said and not {"numpy", "torch", "mpi4py"} & set(said.split())
+    assert "--max-delay" in said and not {"numpy", "torch", "mpi4py"} & set(said.splitlines()[-1].split())

@@ -1,5 +1,9 @@
-"""Each page's commands and examples, in order, in one folder. A block under `<!-- not run: WHY -->` is only parsed."""
+"""Each page's commands and examples, in order, in one folder. A block under `<!-- not run: WHY -->` is only parsed.
 
+One under `<!-- simulated: WHY -->` trains without ranks.
+"""
+
+import functools
 import re
 import shlex
 import sys
@@ -7,11 +11,12 @@ from pathlib import Path
 
 import pytest
 
+import psgd
 from psgd import cli
 from tests.support import ROOT, run_command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
+BLOCK = re.compile(r"^(<!-- (?:not run|simulated): .+ -->\n)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
 
 
 def check_command(line, run):
@@ -28,13 +33,16 @@ def check_command(line, run):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_commands_and_examples(page):
+def test_a_pages_links_commands_and_examples(page, monkeypatch):
     text, names = page.read_text(), {"__name__": "__main__"}
     assert text.startswith("# ")
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     Path("launch").symlink_to(ROOT / "launch")
-    for not_run, language, code in BLOCK.findall(text):
+    train = psgd.train
+    for remark, language, code in BLOCK.findall(text):
+        not_run = "not run:" in remark
+        monkeypatch.setattr(psgd, "train", functools.partial(train, simulate=True) if "simulated:" in remark else train)
         if language == "python":
             program = compile(code, page.name, "exec")
             not_run or exec(program, names)

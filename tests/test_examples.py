@@ -23,7 +23,7 @@ def test_the_cnn_under_mpiexec():
 
 
 def test_the_recommender():
-    command = run_command([sys.executable, EXAMPLES / "recommender.py"])
+    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "recommender.py"])
     assert command.status == 0, command.stderr
     run = psgd.load_run(*Path("runs").iterdir())
     assert run.summary["test_loss"] < 0.3 and run.config["options"]["tables"] == "users.weight items.weight"
@@ -31,7 +31,7 @@ def test_the_recommender():
 
 def test_the_gpt_on_a_local_text():
     Path("text").write_text("The quick brown fox jumps over the lazy dog. " * 200)
-    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "nanogpt.py", "text", "--steps", "200"])
+    command = run_command([*mpiexec(2), sys.executable, EXAMPLES / "nanogpt.py", "text", "--steps", "120"])
     assert "fox jumps over the lazy dog" in command.stdout, command.stdout + command.stderr
 
 

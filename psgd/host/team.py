@@ -3,11 +3,8 @@
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
-
-Value = TypeVar("Value")
 
 LARGE = 1 << 20  # values in a model whose server gains by threads
 _LEAST_PART = 1 << 18  # values; waking a thread takes about as long as a pass over these
@@ -24,7 +21,7 @@ class Team:
             self._pool = None
         self.size = size
 
-    def over(self, values: int, work: Callable[[int, int], Value]) -> list[Value]:
+    def over[Value](self, values: int, work: Callable[[int, int], Value]) -> list[Value]:
         """`work` gets the start and the end of each part."""
         parts = min(self.size, values // _LEAST_PART)
         if parts < 2:

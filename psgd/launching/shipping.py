@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
@@ -17,7 +17,6 @@ from psgd.errors import InputError
 from psgd.launching import pickling
 from psgd.problems.loading import is_torch_problem
 
-Packed = TypeVar("Packed")
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 _PSGD = str(Path(__file__).parents[1])
 # Not all of sys.prefix, which may be /usr, or a project that is its own virtual environment.

@@ -7,12 +7,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from psgd.errors import InputError, unknown
 
 Reader = Callable[[Any], Any]
-Built = TypeVar("Built")
 
 
 class Expected(Exception):

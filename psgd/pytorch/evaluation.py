@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from psgd.pytorch.data import Part, batch_of
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.tensors import to_arrays
 
-Value = TypeVar("Value")
 Job = Callable[[Any, int], tuple[float, Count]]  # from a batch and its rows; it leaves the gradient in the result
 
 _MEMORY_MARGIN = 1.25

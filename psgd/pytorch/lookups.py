@@ -73,7 +73,7 @@ class Lookups:
         self._is_on_cpu = device.type == "cpu"
         self._sources: dict[_Source, None] = {}
         self.read_whole: set[int] = set()  # the tables that have been
-        self.bypassed: set[int] = set()  # those that got a gradient unseen, as from TorchScript
+        self.bypassed: set[int] = set()  # those that got a gradient unseen, as from C++
         self.likenesses = [w.new_zeros((), device=device).expand(w.shape).requires_grad_() for w in weights]
         merged([TableRows(0, np.zeros(0, np.int64), np.zeros((0, 1), read.layout.dtype))])  # its kernels load now
         self.begin(None)

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,8 +31,6 @@ from psgd.pytorch.state import TorchState
 from psgd.pytorch.steering import Steering
 from psgd.pytorch.tables import ROW_METHODS, moves_other_rows
 from psgd.pytorch.tensors import to_arrays, to_tensor, to_tensors
-
-Kind = TypeVar("Kind", bound="TorchOptimizer")
 
 
 class TorchOptimizer(Rule):

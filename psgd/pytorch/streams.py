@@ -35,6 +35,8 @@ def batches_of_stream(
     stream: Any, size: int, collate_fn: Callable[[Any], Any] | None, drop_last: bool = False
 ) -> Iterator[Batch]:
     """A DataLoader yields batches, and any other stream samples."""
+    if isinstance(stream, DataLoader) and stream.num_workers and stream.multiprocessing_context is None:
+        stream.multiprocessing_context = "fork"  # Python's default would import the script again, and so train again
     if type(stream) is DataLoader and stream.batch_size:
         counting, collate = copy.copy(stream), stream.collate_fn
         counting.collate_fn = functools.partial(_with_count, collate)

@@ -4,6 +4,7 @@ A data set's subprocesses may import this module again, so its top level must no
 """
 
 import gc
+import multiprocessing
 import os
 import shutil
 import signal
@@ -93,6 +94,8 @@ def main(address: str) -> None:
         PROCESS.join()  # the others may be within MPI_Init, and would leave its files if they died there
         os._exit(1)
     relay = Relay(parent)
+    # The script's classes came by value, so a process that the user's code starts could not import them.
+    multiprocessing.set_start_method("fork", force=True)
     gc.disable()  # imports make a million objects that all stay, and each full collection walks them
     try:
         from psgd.training.session import Session

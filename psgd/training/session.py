@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from psgd.assembly.builders import build_server, build_worker
 from psgd.assembly.probing import advice_on_hashes, computes_otherwise
@@ -40,8 +40,6 @@ from psgd.training.engines import choose_on_ranks
 from psgd.training.progress import Console
 from psgd.training.recorder import Recorder
 from psgd.training.setup import prepare, settle, train_in_process
-
-Value = TypeVar("Value")
 
 
 class Session:
@@ -119,7 +117,7 @@ class Session:
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
         return outcome._replace(optimizer_state=self._optimizer_state)
 
-    def _on_main(self, step: Callable[[], Value]) -> Value:
+    def _on_main[Value](self, step: Callable[[], Value]) -> Value:
         return self._world.together(lambda: [step()] if self.is_main else [])[0][0]
 
     def _for_all(self, outcome: Outcome) -> Outcome:

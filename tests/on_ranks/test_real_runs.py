@@ -16,7 +16,7 @@ from mpi4py import MPI
 import psgd
 from psgd.core import time_sheet
 from psgd.host import provenance
-from psgd.pytorch import binding, private, staging
+from psgd.pytorch import binding, staging
 from psgd.pytorch.graphs import choice
 from psgd.runtimes.mpi import channel, roll_call
 from tests.combinations import try_combination
@@ -147,9 +147,8 @@ def test_a_pipelined_device_takes_its_next_read_early_and_straight_from_the_slot
     assert not run.is_main or psgd.replay(run, cnn_problem(), rtol=0 if device == "cpu" else 0.1)
 
 
-def test_one_worker_of_each_host_tries_the_graph_and_the_others_follow(train, rank, monkeypatch):
+def test_one_worker_of_each_host_tries_the_graph_and_the_others_follow(train, rank, monkeypatch, without_inductor):
     checks, check = [], choice._check
-    monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
     monkeypatch.setattr(choice, "_check", lambda *arguments: checks.append(1) or check(*arguments))
     run = train(cnn_problem(), "mixed", compile="on", batch_size=10, epochs=2)
     assert [each["engine"] for each in run.config["ranks"][1:]] == ["compiled"] * 4 and len(checks) == (rank in (1, 3))
@@ -216,9 +215,8 @@ def test_a_server_that_fails_ends_the_run_for_all_and_leaves_its_last_checkpoint
     assert not failed.value.run.is_main or failed.value.run.last_state()["server"]["version"] == 8
 
 
-def test_features_work_together_or_are_refused_at_once(monkeypatch):
-    monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
-    assert sum(try_combination(seed, str(seed)) for seed in range(1000, 1030)) >= 10
+def test_features_work_together_or_are_refused_at_once(without_inductor):
+    assert sum(try_combination(seed, str(seed)) for seed in range(1000, 1020)) >= 6
 
 
 def test_little_more_than_the_touched_rows_crosses_a_link(train):

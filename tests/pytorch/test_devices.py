@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import psgd
 from psgd.launching.pickling import dumps
-from psgd.pytorch import binding, pickling, private
+from psgd.pytorch import binding, pickling
 from psgd.pytorch.loss import Loss
 from psgd.pytorch.tensors import to_device
 from tests.pytorch.models import DEVICES, blobs, shop_problem, small_cnn, sparse_and_dense
@@ -67,14 +67,14 @@ def test_a_device_trains_as_the_cpu_does(device, model, options, monkeypatch):
     assert staged.summary["grad_norm"] == pytest.approx(direct.summary["grad_norm"], rel=5 * tolerance)
 
 
-def test_a_graph_on_a_device_trains_as_autograd_does_there(device, monkeypatch):
+def test_a_graph_on_a_device_trains_as_autograd_does_there(device, monkeypatch, request):
     def train(way):
         problem = psgd.TorchProblem(small_cnn(), LOSS, blobs(60))
         return simulate(problem, batch_size=16, updates=10, device=device, compile=way, seed=0)
 
     monkeypatch.setattr(binding, "CPU", None)
     if device == "cpu":  # Inductor takes long, and test_graphs.py has it for the CPU
-        monkeypatch.setattr(private, "by_inductor", lambda graph, *others, **settings: graph)
+        request.getfixturevalue("without_inductor")
     compiled, eager = train("on"), train("off")
     assert compiled.config["ranks"][0]["engine"] == "compiled"
     for name, expected in eager.weights.items():

@@ -176,7 +176,12 @@ def look_up(weight, ids):
     return nn.functional.embedding(ids, weight, sparse=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def unseen(layer, ids):
+    """As in an extension that is written in C++."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return look_up(layer.weight, ids)
+
+
 @pytest.mark.parametrize(
     ("use", "is_table"),
     [
@@ -184,7 +189,7 @@ def look_up(weight, ids):
             lambda layer, ids: look_up(layer.weight, ids) + layer.weight.new_tensor(1) * ids.type_as(layer.weight)[0],
             True,
         ),
-        (lambda layer, ids: torch.jit.script(look_up)(layer.weight, ids), False),
+        (unseen, False),
         (lambda layer, ids: torch.vmap(layer)(ids[None])[0], False),
     ],
 )

@@ -113,7 +113,7 @@ def draw_delays(axes: Axes, delays: np.ndarray, bound: int | None) -> str:
     if bound is not None and in_view:
         axes.axvline(bound + 0.5, color=ALARM, label=f"bound {bound}")
     if counts.max() > 30 * counts[filled].min():
-        axes.set_ylim(0.6, 2 * counts.max())
+        axes.set_ylim(0.6, 2 * int(counts.max()))
         logarithmic(axes, "y")
     axes.set(xlabel="delay, in updates", ylabel="gradients applied")
     axes.set_xlim(-1, max(axes.get_xlim()[1], 2))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from psgd.analysis.sweeps.cell_results import SETTLED, WORSENED, CellResult, met
 from psgd.analysis.sweeps.cells import differing_values, label
 from psgd.core.coordinator import DIVERGED
 
-Item = TypeVar("Item")
 SETBACKS = (DIVERGED, WORSENED)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from psgd.assembly.theorem_steps import analysed_as
 from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.runs.run import Run
-
-Guide = TypeVar("Guide")
 
 # Building one may download its data, and to no end: none is smooth or has a known curvature.
 _IMAGE_NETWORKS = ("lenet", "lenet-300-100", "cifar10-full")
@@ -31,7 +29,7 @@ class Rebuilder:
         self._problems, self._insists = problems or {}, insists
         self.left_out: list[str] = []
 
-    def derive(self, what: str, run: Run, guide: Callable[[Case], Guide | None]) -> Guide | None:
+    def derive[Guide](self, what: str, run: Run, guide: Callable[[Case], Guide | None]) -> Guide | None:
         problem = self._problems.get(run.path)
         if (run.config["problem"] if problem is None else problem) in _IMAGE_NETWORKS:
             return None

@@ -14,7 +14,7 @@ from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.channel import Cargo, Channel
 from psgd.runtimes.mpi.patience import Patience, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI
-from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NEWS, ORDER, REPLY, RESULT, Value
+from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NEWS, ORDER, REPLY, RESULT
 
 
 class _Line:
@@ -116,7 +116,7 @@ class MessageWorker:
     def fetch(self, wanted: Wanted) -> list[np.ndarray]:
         return self._cuts.fetched(wanted, self._ask) if self._cuts else self._ask([wanted])[0]
 
-    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+    def carrying_on[Value](self, task: Callable[..., Value]) -> Callable[..., Value]:
         return task
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:
@@ -170,7 +170,7 @@ class PipelinedWorker(MessageWorker):
         if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
             self._thread.start()
 
-    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+    def carrying_on[Value](self, task: Callable[..., Value]) -> Callable[..., Value]:
         def with_transfers(*arguments: Any) -> Value:
             self._is_computing.set()
             self._turn.release()

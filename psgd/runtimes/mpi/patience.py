@@ -4,9 +4,6 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-Answer = TypeVar("Answer")
 
 _YIELDING = 1e-3  # seconds of silence in which a waiter only offers its core to others
 _SHORT_NAP = 2e-4
@@ -30,7 +27,7 @@ class Patience:
     def reset(self) -> None:
         self._heard = time.monotonic()
 
-    def wait(self, ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
+    def wait[Answer](self, ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
         """The first true answer of `ready`, or the last false one."""
         deadline = time.monotonic() + timeout
         while not (answer := ready()):

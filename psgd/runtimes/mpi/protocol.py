@@ -6,15 +6,13 @@ order exactly once, and in turn.
 
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
 from psgd.core.job import NO_JOBS
 from psgd.core.layout import Fetch, Vector, Wanted
 from psgd.core.time_sheet import Traffic
-
-Value = TypeVar("Value")
 
 # Orders, as (kind, job number, turn, grant, slot, and the first and the end of the numbers that are `coming`). Under
 # hogwild a grant is the step size with which the worker first writes its last result. WRITE is the order for a grant
@@ -72,7 +70,7 @@ class WorkerEnd(Protocol):
     def fetch(self, wanted: Wanted) -> list[np.ndarray]:
         """Within `carrying_on`."""
 
-    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+    def carrying_on[Value](self, task: Callable[..., Value]) -> Callable[..., Value]:
         """`task`, such that transfers go on while it runs. It must make no call to MPI."""
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None: ...

@@ -32,7 +32,6 @@ from psgd.runtimes.mpi.protocol import (
     WRITE,
     WRITTEN,
     Reply,
-    Value,
 )
 
 
@@ -173,7 +172,7 @@ class SharedMemoryWorker:
             self._put_by.append(words)
         return [part.values.copy() for part in parcels.unpack(room, layout)]
 
-    def carrying_on(self, task: Callable[..., Value]) -> Callable[..., Value]:
+    def carrying_on[Value](self, task: Callable[..., Value]) -> Callable[..., Value]:
         return task
 
     def reply(self, kind: int, samples: int, loss: float, seconds: float) -> None:

@@ -6,7 +6,7 @@ Everything goes to or from rank 0. Unlike a collective, that works with a rank m
 import math
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from psgd.core.coordinator import FAILED
 from psgd.runtimes.mpi.patience import wait_for, wait_for_transfer
@@ -16,7 +16,6 @@ from psgd.runtimes.watcher import Watcher
 
 from mpi4py.util import pkl5  # isort: skip
 
-Value = TypeVar("Value")
 
 GRACE = 2.0  # seconds that a busy rank gets to stop, once the run has failed
 _SET_UP_PATIENCE = 3600.0  # seconds that rank 0 waits for the slowest rank to load its data
@@ -56,7 +55,7 @@ class World:
             raise TimeoutError
         return message.recv()
 
-    def broadcast(self, value: Value, to: Iterable[int] | None = None) -> Value:
+    def broadcast[Value](self, value: Value, to: Iterable[int] | None = None) -> Value:
         """Rank 0's value. If `to` is given, the other ranks do not call this."""
         if self.rank:
             return self.receive(0)
@@ -70,7 +69,7 @@ class World:
                 PROCESS.absent.add(rank)
         return value
 
-    def together(self, step: Callable[[], Value]) -> list[Value]:
+    def together[Value](self, step: Callable[[], Value]) -> list[Value]:
         """Run `step` on each rank, and give all ranks all results. If it fails on any, all raise `Ended`."""
         try:
             own: Any = step()
