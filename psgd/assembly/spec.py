@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -12,7 +12,7 @@ import numpy as np
 
 from psgd.core.codecs import CODECS, EXACT, Codec, InParts, Integers
 from psgd.core.cuts import Cuts
-from psgd.core.job import Topology
+from psgd.core.job import MOST_JOBS, Topology
 from psgd.core.layout import Layout, Vector
 from psgd.core.limits import Budget
 from psgd.core.local_steps import SETTINGS_PER_TENSOR
@@ -102,15 +102,17 @@ class Spec:
         values = layout.value_region.stop // layout.dtype.itemsize
         return self.codec.nbytes(np.broadcast_to(np.zeros(1, layout.dtype), values)) + rest.stop - rest.start
 
-    def spare_slots(self, distant: Iterable[int]) -> list[int]:
-        """Those of the workers that can hold a second job. The `distant` ones are across a link."""
+    def spare_slots(self, distant: Sequence[int]) -> list[int]:
+        """Those of the workers that can hold further jobs. The `distant` ones are across a link."""
         options, workers = self.options, self.options.workers
         if options.pipeline == "on":
             return [workers + worker for worker in range(workers)]
-        spare = [workers + worker for worker in distant]
-        has_room = options.max_delay is None or (options.max_delay + 1) * options.aggregate >= workers + len(spare)
-        # One worker keeps to the weights of a plain loop.
-        return spare if options.pipeline == "auto" and options.row.is_automatic and has_room and workers > 1 else []
+        if not (options.pipeline == "auto" and options.row.is_automatic and workers > 1):
+            return []  # one worker keeps to the weights of a plain loop
+        room = math.inf if options.max_delay is None else (options.max_delay + 1) * options.aggregate - workers
+        # Several servers can fill a worker's own link. One job then arrives and one leaves, while a third computes.
+        rounds = [extra for extra in range(1, MOST_JOBS if options.servers > 1 else 2) if extra * len(distant) <= room]
+        return [extra * workers + worker for extra in rounds for worker in distant]
 
     @property
     def topology(self) -> Topology:

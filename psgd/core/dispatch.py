@@ -6,7 +6,7 @@ another: sent all at once, each arrives as late as the last, and the link then s
 
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 from heapq import heappop, heappush
 
@@ -68,7 +68,7 @@ class Dispatch:
         self._last_started, self._least_computing = [0.0] * workers, [0.0] * workers
         self._recent: list[deque[tuple[float, float]]] = [deque(maxlen=_REMEMBERED) for _ in range(workers)]
         self._detained: set[int] = set()  # workers that evaluate, or have gone silent
-        self._kept: dict[int, int] = {}  # the slots of busy workers, by worker
+        self._kept: defaultdict[int, list[int]] = defaultdict(list)  # the slots of busy workers, by worker
         self._wakes: list[tuple[float, int]] = []
         self._line: deque[int] = deque()  # slots that wait for the link
         self._called: int | None = None  # from the line, and not yet filled
@@ -154,7 +154,7 @@ class Dispatch:
         self._called = None if slot == self._called else self._called
 
     def _keep(self, slot: int) -> None:
-        self._kept[slot % self._scheduler.workers] = slot
+        self._kept[slot % self._scheduler.workers].append(slot)
         self._called = None if slot == self._called else self._called
 
     def _answered(self, worker: int) -> None:
@@ -164,5 +164,5 @@ class Dispatch:
         self._release(worker)
 
     def _release(self, worker: int) -> None:
-        if worker in self._kept:
-            self._scheduler.give_back(self._kept.pop(worker))
+        for slot in self._kept.pop(worker, ()):
+            self._scheduler.give_back(slot)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 APPLIED, DROPPED, LOST = "applied", "dropped", "lost"
 NO_JOBS = range(0)
+MOST_JOBS = 3  # that a worker holds at once
 
 
 class Job:

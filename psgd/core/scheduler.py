@@ -11,7 +11,7 @@ No job numbered `fence` or above starts. An update has `aggregate` results, exce
 before a fence may be short. A worker is free once its result has joined an update or been ignored,
 and free workers restart in the order in which their results arrived.
 
-Each job under way has a slot. Worker w has slot w, and if it can hold a second job, also slot w + workers.
+Each job under way has a slot. Worker w has slot w, and for further jobs w + workers and so on.
 
 A worker that loads its batches early is promised its next jobs' numbers. Once no fresh one is left, any worker may take
 them. A worker whose own rows have run out is retired.
@@ -32,7 +32,7 @@ class Scheduler:
     """Keeps no bound: every result joins the open update as it arrives."""
 
     def __init__(self, workers: int, aggregate: int, own_rows: bool = False, spare: Sequence[int] = ()) -> None:
-        """`spare` has the second slots."""
+        """`spare` has the further slots."""
         self.workers, self.aggregate = workers, aggregate
         self.version = 0
         self.filled = 0  # results in the open update

@@ -1,7 +1,7 @@
 """What the server knows of its workers' streams: where their passes end, and where a resume can take them up.
 
-A worker reads two jobs ahead, and sends its news before each result. So the scheduler hears of a stream's end before
-it could start a job beyond it.
+A worker reads as many jobs ahead as it can hold, and sends its news before each result. So the scheduler
+hears of a stream's end before it could start a job beyond it.
 """
 
 from abc import ABC, abstractmethod
@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from psgd.core.limits import UNLIMITED
 from psgd.core.sampling import Feed
-
-JOBS_AHEAD = 2
 
 
 class Bookmark(NamedTuple):

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from psgd.core.job import MOST_JOBS
 from psgd.core.plain_state import can_hold
 from psgd.core.sampling import Batch
-from psgd.core.streams import JOBS_AHEAD, Bookmark
+from psgd.core.streams import Bookmark
 from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.pytorch.seeding import loading_seed, seeded
@@ -85,10 +86,10 @@ class Stream:
         steps, epochs = self._options.local_steps, self._options.epochs
         if turn < self._turn and turn not in self._recent:
             self.seek(self._start)
-        last = (turn // steps + JOBS_AHEAD) * steps
+        last = (turn // steps + MOST_JOBS) * steps
         while self._turn <= turn or (self._turn <= last and (epochs is None or self._epoch < epochs)):
             self._read()
-            self._recent.pop(self._turn - (2 * JOBS_AHEAD + 2) * steps, None)
+            self._recent.pop(self._turn - (2 * MOST_JOBS + 2) * steps, None)
         return self._recent[turn]
 
     def first_pass(self) -> Iterator[Batch]:

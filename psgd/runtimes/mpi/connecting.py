@@ -62,25 +62,27 @@ def connect(world: World, places: Sequence[Whereabouts], spec: Spec, cleanup: Ex
         cleanup.enter_context(taking_turns())
     links = Links()
     if distant and spec.options.row.is_automatic:
-        # A server that shares a worker's host shares its link too, so the link that is timed is another host's.
-        shares = 2 - 2 / topology.servers if spec.cuts and local else 1
-        timed = topology.rank_of(distant[-1 if spec.cuts else 0])
-        links = Links.of(distant, *_timed_link(world, timed, spec.result_bytes, shares / topology.servers))
+        timed = topology.rank_of(distant[-1 if spec.cuts else 0])  # the first may be on rank 0's host
+        seconds, round_trip = _timed_link(world, timed, spec.result_bytes)
+        links = Links.of(distant, seconds / topology.servers, round_trip)
     spare = [slot for slot in spec.spare_slots(links.distant) if slot % topology.workers in distant]
+    transfer_seconds = links.lone_seconds * topology.servers
     if worker >= 0:
         if not near:
-            near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(world.comm, spec)
+            near = (PipelinedWorker if worker + topology.workers in spare else MessageWorker)(
+                world.comm, spec, transfer_seconds
+            )
             cleanup.callback(near.close)
         return near, links
     if not distant:
         return near, links
-    far = MessageServer(world.comm, spec.of_part(world.rank), distant, spare)
+    far = MessageServer(world.comm, spec.of_part(world.rank), distant, spare, transfer_seconds)
     cleanup.callback(far.close)
     return far if len(distant) == topology.workers else MixedServer(near, far), links
 
 
-def _timed_link(world: World, rank: int, nbytes: int, share: float) -> tuple[float, float]:
-    """The seconds that a share of so many bytes takes to that rank, without the latency, and those of a round trip."""
+def _timed_link(world: World, rank: int, nbytes: int) -> tuple[float, float]:
+    """The seconds that so many bytes take to that rank, without the latency, and those of a round trip."""
     sample, seconds = min(nbytes, _LARGEST_SAMPLE), []
     for size in (0, 0, 0, 0, sample, sample):  # the first sample only opens TCP's window
         if world.rank == 0:
@@ -92,7 +94,7 @@ def _timed_link(world: World, rank: int, nbytes: int, share: float) -> tuple[flo
             world.receive(0)
             wait_for(world.post(0, None))
     seconds = world.together(lambda: seconds)[0]  # the others have kept quiet meanwhile
-    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * share * nbytes / sample, min(seconds)
+    return max(0.0, seconds[-1] - _ROUND_TRIPS * min(seconds)) * nbytes / sample, min(seconds)
 
 
 class MixedServer:

@@ -21,7 +21,9 @@ from psgd.runtimes.mpi.protocol import COMPUTE, EVALUATE, FETCH, HOLD, NEWS, NO_
 
 
 class MessageServer:
-    def __init__(self, comm: MPI.Comm, spec: Spec, workers: Sequence[int], spare: Sequence[int]) -> None:
+    def __init__(
+        self, comm: MPI.Comm, spec: Spec, workers: Sequence[int], spare: Sequence[int], transfer_seconds: float
+    ) -> None:
         layout, codec, slots = spec.layout, spec.codec, [*workers, *spare]
         self.reads = {slot: Vector(layout) for slot in slots}
         self.results = {slot: Vector(layout) for slot in slots}
@@ -47,7 +49,7 @@ class MessageServer:
         self._parcels: dict[int, np.ndarray] = {}  # the last of each slot
         self._polled_at, self._away = time.perf_counter(), 0.0
         channels = self._moving
-        self.patience = Patience(is_in_flight=lambda: _any_in_flight(channels))
+        self.patience = Patience(is_in_flight=lambda: _any_in_flight(channels), transfer_seconds=transfer_seconds)
 
     def send(
         self, slot: int, kind: int, number: int = 0, turn: int = 0, grant: float = NO_GRANT,

@@ -45,19 +45,23 @@ class _Line:
         self.header: tuple[Any, ...] | None = None  # of the next order, once it is whole
         self.changed = 0.0  # when anything last came
 
-    def advance(self) -> bool:
-        """Whether anything has come."""
-        if self.header:
-            return False
+    def awaited(self) -> MPI.Request:
         if self._request is None:
             self._request = self.channel.listen()
-        if not self._request.Test():
-            return False
+        return self._request
+
+    def advance(self) -> None:
+        """Once that request is complete."""
         step, self.changed = self.channel.advance(), time.perf_counter()
         self._request, self.header = (None, step) if isinstance(step, tuple) else (step, None)
         if self.header and self.header[0] == HOLD:
             self._held[:], self.header = self._inbox[0], None
-        return True
+
+    def close(self) -> None:
+        """No further order comes."""
+        if self._request and not self.channel.is_receiving:
+            self._request.Cancel()
+            self._request.Test()
 
     def unpack(self) -> None:
         """The read of an order to compute or to evaluate."""
@@ -88,16 +92,17 @@ class MessageWorker:
 
     name, is_across_link, _has_mailboxes = "messages", True, False
 
-    def __init__(self, comm: MPI.Comm, spec: Spec) -> None:
+    def __init__(self, comm: MPI.Comm, spec: Spec, transfer_seconds: float) -> None:
         self.read, self.result, self._cuts = Vector(spec.layout), Vector(spec.layout), spec.cuts
         if spec.change_codec:
             spec.pack(self.read)
         parts = range(spec.options.servers)
         self._lines = lines = [_Line(comm, spec, part, self.read, self.result, self._has_mailboxes) for part in parts]
         channels = [line.channel for line in lines]
-        self._has_sent_all = lambda: all([channel.has_sent_all() for channel in channels])  # noqa: C419
+        self._has_sent_all = lambda: all(channel.has_sent_all() for channel in channels)
         self._patience = Patience(
-            is_in_flight=lambda: any(channel.is_receiving or not channel.has_sent_all() for channel in channels)
+            is_in_flight=lambda: any(channel.is_receiving or not channel.has_sent_all() for channel in channels),
+            transfer_seconds=transfer_seconds,
         )
 
     def receive(self) -> tuple[Any, ...]:
@@ -130,16 +135,17 @@ class MessageWorker:
                 line.channel.send(words)
 
     def close(self) -> None:
-        pass
+        with suppress(MPI.Exception):  # a server is dead
+            for line in self._lines:
+                line.close()
 
     def _next_order(self) -> Any:
         """Its header, once all of it has come. An order that has no read comes from rank 0 alone."""
-        is_whole = True
-        for line in self._lines:
-            if line.advance():
-                self._patience.reset()
-            is_whole = is_whole and line.header is not None
-        header = self._lines[0].header
+        waiting = [line for line in self._lines if not line.header]
+        for place in MPI.Request.Testsome([line.awaited() for line in waiting]) or ():
+            waiting[place].advance()
+            self._patience.reset()
+        header, is_whole = self._lines[0].header, all(line.header for line in waiting)
         return header if header and (is_whole or header[0] not in (COMPUTE, EVALUATE)) else None
 
     def _ask(self, requests: list[Wanted]) -> list[list[np.ndarray]]:
@@ -162,8 +168,8 @@ class PipelinedWorker(MessageWorker):
 
     _has_mailboxes = True
 
-    def __init__(self, comm: MPI.Comm, spec: Spec) -> None:
-        super().__init__(comm, spec)
+    def __init__(self, comm: MPI.Comm, spec: Spec, transfer_seconds: float) -> None:
+        super().__init__(comm, spec, transfer_seconds)
         self._turn, self._is_computing, self._is_closed = threading.Lock(), threading.Event(), False
         self._turn.acquire()
         self._thread = threading.Thread(target=self._carry_on, daemon=True)
@@ -192,6 +198,7 @@ class PipelinedWorker(MessageWorker):
         self._turn.release()
         if self._thread.is_alive():
             self._thread.join()
+        super().close()
 
     def _carry_on(self) -> None:
         with suppress(MPI.Exception):  # the server is dead, as the worker will find
@@ -199,7 +206,7 @@ class PipelinedWorker(MessageWorker):
                 with self._turn:
                     if self._is_closed:
                         return
-                    self._next_order()
-                    self._has_sent_all()
+                    if self._next_order():  # otherwise that has called MPI already
+                        self._has_sent_all()
                     nap = self._patience.next_nap()
                 time.sleep(nap)

@@ -19,9 +19,15 @@ class Patience:
     """
 
     def __init__(
-        self, nap: Callable[[float], object] = time.sleep, is_in_flight: Callable[[], object] = lambda: False
+        self,
+        nap: Callable[[float], object] = time.sleep,
+        is_in_flight: Callable[[], object] = lambda: False,
+        transfer_seconds: float = 0.0,
     ) -> None:
+        """If a vector is known to take `transfer_seconds`, naps of a hundredth of that cost nothing."""
         self.nap, self._is_in_flight = nap, is_in_flight
+        self._short_nap = min(max(_SHORT_NAP, transfer_seconds / 100), _YIELDING)
+        self._yielding = _YIELDING if self._short_nap == _SHORT_NAP else 0.0
         self.reset()
 
     def reset(self) -> None:
@@ -34,7 +40,7 @@ class Patience:
             now = time.monotonic()
             if now >= deadline:
                 return answer
-            if now - self._heard < _YIELDING:
+            if now - self._heard < self._yielding:
                 os.sched_yield()
             else:
                 self.nap(min(self.next_nap(), deadline - now))
@@ -43,7 +49,7 @@ class Patience:
 
     def next_nap(self) -> float:
         nap = (time.monotonic() - self._heard) * _NAP_PER_SILENCE
-        return _SHORT_NAP if nap < _SHORT_NAP or self._is_in_flight() else min(nap, _LONGEST_NAP)
+        return self._short_nap if nap < self._short_nap or self._is_in_flight() else min(nap, _LONGEST_NAP)
 
 
 def wait_for_transfer[Answer](ready: Callable[[], Answer], timeout: float = math.inf) -> Answer:
