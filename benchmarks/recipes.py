@@ -250,8 +250,8 @@ RECIPES = {
     "lstm": Recipe(lstm, _adam, 0.04, cosine, 1280, 16, 1.0),
     "finetune": Recipe(finetune, _grouped_adamw, 0.0004, triangle, 512, 8, 1.0),
     "autoencoder": Recipe(autoencoder, _rmsprop, 0.004, one_drop, 2560, 32),
-    "cnn": Recipe(cnn, _nesterov, 0.02, cosine, 1280, 32),
-    "transformer": Recipe(functools.partial(gpt, 128), nanogpt.adamw, 0.005, nanogpt.schedule, 1280, 8, 1.0),
+    "cnn": Recipe(cnn, _nesterov, 0.04, cosine, 1280, 32),
+    "transformer": Recipe(functools.partial(gpt, 128), nanogpt.adamw, 0.00125, nanogpt.schedule, 1280, 8, 1.0),
     "recommender": Recipe(recommender, _adagrad, 0.3, lambda done: 1.0, 3840, 512),
     "nanogpt": Recipe(
         functools.partial(gpt, 64),

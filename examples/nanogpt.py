@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import psgd
 
 CONTEXT, HEADS, LAYERS = 32, 4, 2
-BATCH_SIZE, LR, MAX_NORM = 16, 0.01, 1.0
+BATCH_SIZE, LR, MAX_NORM = 16, 0.0025, 1.0
 
 
 class Block(nn.Module):

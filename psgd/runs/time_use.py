@@ -53,6 +53,8 @@ def _advice(cause: str, summary: Mapping[str, Any], options: Options, slowdown: 
     if cause == "link" and can_pipeline and slowdown < 2:
         return "--pipeline on"
     is_large = summary["bytes_received"] > _LARGE_RESULT * summary["gradients_applied"] and not options.tables
+    if cause == "server" and is_large and options.row.read == "copy" and options.row.rule == "optimizer":
+        return f"--servers {2 * options.servers}"
     wire = "int4" if options.row.read == "copy" else "bfloat16"
     if cause == "link" and is_large and options.wire != wire and not options.local_epochs:
         flags.append(f"--wire {wire}")
