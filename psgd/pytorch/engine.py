@@ -1,6 +1,7 @@
 """A torch problem's gradients: by autograd, or by one graph where that has been shown to do the same."""
 
 import math
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from psgd.core.fingerprint import digest
 from psgd.core.layout import Vector
 from psgd.core.objective import EAGER, Choice, Engine, JobProgress
 from psgd.core.sampling import Rows, evaluation_rows, numbers_of
@@ -136,26 +138,29 @@ class TorchEngine(Engine):
         with seeded(number):
             return self._loss.moved(self._data.trial_batch(self.evaluation_batch, number))
 
-    def trial_job(self, graph: "JobGraph | None", batch: Any) -> "Outcome | None":
+    def trial_job(self, graph: "JobGraph | None", batch: Any, seed: int = 0) -> "Outcome | None":
         from psgd.pytorch.graphs.choice import Outcome
 
+        rows = self.evaluation_batch
         self._binding.undo_pass()
-        with seeded(0):
-            self.seed(0)
+        with seeded(seed):
+            self.seed(seed)
             if graph is None:
-                loss, count = self._counted_job(batch, self.evaluation_batch)
+                loss, count = self._counted_job(batch, rows)
             elif (tensor := graph(batch)) is None:
                 return None
             else:
                 self._result.marks[:] = self._binding.marks_for(graph.used)
                 self._binding.finish()
-                loss, count = (
-                    tensor.item(),
-                    self._loss.count_after(tensor, graph.loss_calls, batch, self.evaluation_batch),
-                )
+                loss, count = tensor.item(), self._loss.count_after(tensor, graph.loss_calls, batch, rows)
+            draws = digest([random.random(), np.random.random(), torch.rand(()).item()])
         buffers = [to_array(buffer.tensor).astype(np.float64).ravel() for buffer in self._state.flat.buffers]
-        gradient, marks = self._result.values.copy(), self._result.marks.copy()
-        return Outcome(loss, count.weight * self._is_counting, marks, gradient, np.concatenate([np.zeros(0), *buffers]))
+        weight, gradient, marks = (
+            count.weight * self._is_counting,
+            self._result.values.copy(),
+            self._result.marks.copy(),
+        )
+        return Outcome(loss, weight, marks, gradient, np.concatenate([np.zeros(0), *buffers]), draws)
 
     def new_graph(self, kind: str) -> "JobGraph":
         from psgd.pytorch.graphs.job_graph import JobGraph
@@ -233,7 +238,7 @@ class TorchEngine(Engine):
     def _job(self, batch: Any, rows: int) -> float:
         if not self._graph:
             loss = self._by_autograd(batch, rows)
-        elif (tensor := self._graph(batch := self._loss.moved(batch))) is None:
+        elif (tensor := self._by_graph(self._graph, batch := self._loss.moved(batch))) is None:
             if self.seeds_itself:
                 self.seed(self.pending_seed)
             with self._leaving_the_guards():
@@ -250,6 +255,14 @@ class TorchEngine(Engine):
             self._binding.undo_pass()
             loss, self._count = self._counted_job(batch, rows)
         return loss
+
+    def _by_graph(self, graph: "JobGraph", batch: Any) -> torch.Tensor | None:
+        try:
+            return graph(batch)
+        except RuntimeError:
+            self._binding.undo_pass()
+            self._loss(batch)  # for torch's own words, such as which label is out of range
+            raise
 
     def _by_autograd(self, batch: Any, rows: int) -> float:
         if self._is_counting or self._problem.count:
@@ -314,8 +327,12 @@ class TorchEngine(Engine):
         if self.before_job:
             self.before_job(JobProgress(0, 0))
         self._binding.undo_pass()
+        unsaved = [(tensor, tensor.clone()) for tensor in self._state.unsaved_tensors().values()]
         with self._state.traceless(), self._state.python_state_kept(), seeded(0):
             yield
+        for tensor, before in unsaved:
+            if not tensor.equal(before):
+                tensor.copy_(before)
         self._binding.undo_pass()
 
     def _leaving_the_guards(self) -> AbstractContextManager[None]:

@@ -3,7 +3,10 @@
 Each is looked up when it is used. Whoever uses one is ready for an exception, and then leaves the job to autograd.
 """
 
+import inspect
+import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -96,9 +99,26 @@ def traced(function: Callable[..., Any], examples: Sequence[Any]) -> fx.GraphMod
     return make_fx(function, tracing_mode="symbolic")(*examples)
 
 
-def by_inductor(graph: fx.GraphModule, examples: Sequence[Any], in_cpp: bool) -> Callable[..., Any]:
+def schema_of(operator: Any) -> tuple[str, bool]:
+    """Its signature without its name, and whether it writes to or returns a view of an argument."""
+    schema = operator._schema
+    return str(schema)[str(schema).index("(") :], any(argument.alias_info for argument in schema.arguments)
+
+
+def ignoring_loggers() -> AbstractContextManager[Any]:
+    """Dynamo would give up at a logger's call, such as Hugging Face's models make."""
+    config, methods = torch._dynamo.config, set(filter(inspect.isfunction, vars(logging.Logger).values()))
+    names = [name for name in ("ignore_logging_functions", "ignore_logger_methods") if hasattr(config, name)]
+    return config.patch({name: methods | getattr(config, name) for name in names[:1]})
+
+
+def by_inductor(
+    graph: fx.GraphModule, examples: Sequence[Any], in_cpp: bool, on_one_thread: bool
+) -> Callable[..., Any]:
     """Its random numbers are torch's usual ones, and no choice of its own depends on timing."""
     from torch._inductor import compile as inductor
 
     options = {"cpp_wrapper": in_cpp, "fallback_random": True, "shape_padding": False, "compile_threads": 1}
-    return inductor(graph, list(examples), options | {"size_asserts": False})
+    return inductor(
+        graph, list(examples), options | {"size_asserts": False} | ({"cpp.threads": 1} if on_one_thread else {})
+    )

@@ -48,14 +48,17 @@ class TorchState(ModelState):
         self.model.load_state_dict(state)
 
     def unsaved(self) -> Weights:
+        return {name: to_array(tensor) for name, tensor in self.unsaved_tensors().items()}
+
+    def unsaved_tensors(self) -> dict[str, torch.Tensor]:
         """Buffers that are not persistent, and tensors that are plain attributes, such as random features."""
-        arrays = {}
+        tensors = {}
         for prefix, module in self.model.named_modules():
             buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
             for name, tensor in (vars(module) | buffers).items():
                 if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.requires_grad:
-                    arrays[f"{prefix}.{name}"] = to_array(tensor)
-        return arrays
+                    tensors[f"{prefix}.{name}"] = tensor
+        return tensors
 
     def load_unsaved(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():

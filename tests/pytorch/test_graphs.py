@@ -149,6 +149,9 @@ def with_a_hook():
         (net(lambda self, x: checkpoint(torch.tanh, x, use_reentrant=False)), "checkpoints"),
         (net(lambda self, x: x + 1 if torch.compiler.is_compiling() else x), "differ in the loss"),
         (net(lambda self, x: Reversed.apply(x) if torch.compiler.is_compiling() else x), "differ in the gradient"),
+        (net(lambda self, x: x * random.sample([1.0, 1.0001], 1)[0]), "differ in the draws"),
+        (net(lambda self, x: x * torch.as_tensor(np.random.rand(1) > 0.01)), "differ in the draws"),
+        (net(lambda self, x: x * self.cache.mul_(0.999)[0].clone()), "in Python"),
         (with_a_hook(), "has a hook"),
         (nn.Sequential(torch.compile(nn.Linear(24, 5), backend="eager")), "compiled already"),
     ],
@@ -247,6 +250,18 @@ def test_a_compiled_graph_with_every_rewrite_trains_as_autograd_does_and_replays
         nn.Linear(360, 5),
     )
     assert engine_of(model, data=(IMAGES, LABELS)) == "compiled" and set(kernels) == {"winners", "product"}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_bad_index_gives_torchs_own_error_and_threads_leave_indexing_to_torch(threads, monkeypatch):
+    graphs, words = [], torch.randint(9, (64, 3))
+    monkeypatch.setattr(private, "by_inductor", lambda graph, *_: graphs.append(graph.code) or torch.no_grad()(graph))
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 5))
+    assert engine_of(model, data=(words, LABELS[:64]), threads=threads) == "compiled"
+    assert all((f"psgd.aten_{name}" in graphs[0]) == (threads > 1) for name in ("embedding_dense", "nll_loss"))
+    problem = psgd.TorchProblem(model, F.cross_entropy, (words, LABELS[:64].index_fill(0, torch.tensor(40), 7)))
+    with pytest.raises(IndexError, match="Target 7"):
+        simulate(problem, compile="on", batch_size=2, eval_samples=2, threads=threads)
 
 
 def test_auto_compiles_only_a_long_run_and_says_so(jobs, monkeypatch, capsys):

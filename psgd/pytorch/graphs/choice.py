@@ -20,6 +20,7 @@ from psgd.pytorch.tensors import map_leaves
 _TOLERANCE, _IN_HALF_PRECISION = 2e-3, 0.1  # of a norm; a ReLU that flips by rounding moves it far more than rounding
 _TRIAL_BATCHES = 4  # whose shapes tell which sizes vary
 _TIMINGS = 5
+_OTHER_SEED = 1  # than the capture's
 
 
 class Outcome(NamedTuple):
@@ -30,14 +31,15 @@ class Outcome(NamedTuple):
     marks: np.ndarray
     gradient: np.ndarray
     buffers: np.ndarray  # their values, end to end
+    draws: str  # a digest of the global generators; Dynamo freezes some of Python's draws, and replaces NumPy's
 
 
 class Trials(Protocol):
     def trial_batch(self, number: int) -> Any:
         """On the worker's device."""
 
-    def trial_job(self, graph: JobGraph | None, batch: Any) -> Outcome | None:
-        """Always under the same seed. None if the graph does not hold."""
+    def trial_job(self, graph: JobGraph | None, batch: Any, seed: int = 0) -> Outcome | None:
+        """None if the graph does not hold."""
 
     def new_graph(self, kind: str) -> JobGraph: ...
 
@@ -48,6 +50,8 @@ def chosen_graph(trials: Trials, kind: str, is_proven: bool, must_pay: bool) -> 
     for each in (COMPILED, TRACED)[kind == TRACED :]:
         graph = trials.new_graph(each)
         try:
+            if not is_proven:
+                _check_that_it_repeats(trials)
             with _quietly():
                 graph.capture(_with_varying_sizes([trials.trial_batch(n) for n in range(_TRIAL_BATCHES)]))
             if not is_proven:
@@ -88,20 +92,26 @@ def _with_varying_sizes(batches: list[Any]) -> Any:
     return batches[0]
 
 
+def _check_that_it_repeats(trials: Trials) -> None:
+    first, second = (trials.trial_job(None, trials.trial_batch(0)) for _ in range(2))
+    if first and second and math.isfinite(first.loss) and first.loss != second.loss:
+        raise Untraceable("its forward pass changes something in Python that it also reads")
+
+
 def _check(trials: Trials, graph: JobGraph) -> None:
     """Twice, since a forward pass that counts its calls in Python outdates its graph by running."""
     for _ in range(2):
-        if (found := trials.trial_job(graph, trials.trial_batch(0))) is None:
+        if (found := trials.trial_job(graph, trials.trial_batch(0), _OTHER_SEED)) is None:
             raise Untraceable("its forward pass changes something in Python that it also reads")
     with _noting_dtypes() as dtypes:
-        expected = trials.trial_job(None, trials.trial_batch(0))
+        expected = trials.trial_job(None, trials.trial_batch(0), _OTHER_SEED)
     if not (found and expected and math.isfinite(expected.loss)):
         raise Untraceable("a trial batch has no finite loss to compare")
     is_rough = dtypes & {torch.float16, torch.bfloat16} or torch.get_float32_matmul_precision() != "highest"
     for name, one, other in zip(Outcome._fields, found, expected, strict=True):
         one, other = np.asarray(one), np.asarray(other)
         tolerance = _IN_HALF_PRECISION if is_rough else _TOLERANCE
-        if name == "marks":
+        if name in ("marks", "draws"):
             agree = np.array_equal(one, other)
         else:
             agree = bool(np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other))

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from psgd.core.objective import COMPILED
 from psgd.pytorch import private
 from psgd.pytorch.counting import LossCalls
-from psgd.pytorch.graphs.rewrites import rewrite
+from psgd.pytorch.graphs.rewrites import leave_indexing_to_torch, rewrite
 from psgd.pytorch.tensors import map_leaves
 
 
@@ -51,7 +51,8 @@ class JobGraph:
 
     def capture(self, batch: Any) -> None:
         """This also runs it once."""
-        torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=False)(self._loss, batch)
+        with private.ignoring_loggers():
+            torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=False)(self._loss, batch)
         if not self.used:
             raise Untraceable("torch.compile is turned off")
         self._run = private.without_compiling(self._function)
@@ -118,6 +119,8 @@ class JobGraph:
         was_cast, uncast = torch.is_autocast_enabled(device), torch.autocast(device, enabled=False)
         run: Callable[..., Any] = torch.no_grad()(joint)
         if self.kind == COMPILED:
+            is_threaded = device == "cpu" and torch.get_num_threads() > 1
+            on_one_thread = is_threaded and not leave_indexing_to_torch(joint)
             with uncast, torch.no_grad():
-                run = private.by_inductor(joint, examples, in_cpp=device == "cpu")
+                run = private.by_inductor(joint, examples, device == "cpu", on_one_thread)
         return uncast(run) if was_cast else run

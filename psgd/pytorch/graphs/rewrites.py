@@ -1,6 +1,7 @@
 """Faster kernels for parts of a job's graph on the CPU. Each gives the same values, up to rounding."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from psgd.pytorch import private
 LEAST_PRODUCTS = 1 << 22  # multiplications in a product of matrices; below this oneDNN costs more than it saves
 LEAST_POOLED_PRODUCTS = 1 << 21  # likewise, in a convolution
 _LARGEST_IMAGE = 1 << 18  # numbers; the winners' kernel reads an image once for each filter, so it must stay in cache
+_SCATTERING = re.compile(r"(upsample|pad\dd|unfold).*_backward|col2im")  # Inductor makes their indices itself
+_ON_INTEGERS = re.compile(r"\.(copy_|_to_copy|add_|sum|cat|stack|_unsafe_view|_local_scalar_dense|new_\w+|\w+_like)\.")
 _aten = torch.ops.aten
 
 _operators = torch.library.Library("psgd", "FRAGMENT")
@@ -32,6 +35,40 @@ def rewrite(module: fx.GraphModule) -> None:
             elif node.target is _aten.convolution_backward.default:
                 _from_winners(node)
     module.recompile()
+
+
+def leave_indexing_to_torch(module: fx.GraphModule) -> bool:
+    """Whether that was possible for all of it.
+
+    On several threads, Inductor's own indexing adds in an order that varies, and a bad index ends the process.
+    """
+    is_complete = True
+    for node in filter(_indexes, module.graph.nodes):
+        if private.schema_of(node.target)[1]:
+            is_complete = False
+        else:
+            node.target = _opaque(node.target)
+    module.recompile()
+    return is_complete
+
+
+def _indexes(node: fx.Node) -> bool:
+    if getattr(node.target, "namespace", "") != "aten" or getattr(node.target, "is_view", False):
+        return False
+    values = [each.meta.get("val") for each in node.all_input_nodes]
+    has_indices = any(isinstance(each, Tensor) and each.dtype in (torch.int64, torch.int32) for each in values)
+    tags, name = getattr(node.target, "tags", ()), str(node.target)
+    is_plain = torch.Tag.pointwise in tags or torch.Tag.nondeterministic_seeded in tags or _ON_INTEGERS.search(name)
+    return bool((has_indices and not is_plain) or _SCATTERING.search(name))
+
+
+@functools.cache
+def _opaque(operator: Any) -> Any:
+    """The same operator, under a name that Inductor does not know."""
+    name = str(operator).replace(".", "_")
+    _operators.define(name + private.schema_of(operator)[0])
+    _operators.impl(name, operator, "CompositeExplicitAutograd")
+    return getattr(torch.ops.psgd, name).default
 
 
 @functools.cache
