@@ -53,7 +53,8 @@ def main() -> None:
         }
         rate = rate_of(
             Sized(PARAMETERS // SHRUNK), algorithm="auto", simulate=True, workers=workers, servers=servers,
-            link=f"{LINK / SHRUNK / 1e6:g}mbit", server_time=cost, worker_time=GRADIENT_SECONDS, updates=2000 + 2 * workers,
+            link=f"{LINK / SHRUNK / 1e6:g}mbit", server_time=cost, worker_time=GRADIENT_SECONDS,
+            updates=2000 + 2 * workers,
         )  # fmt: skip
         rows.append(
             [

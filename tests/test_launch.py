@@ -252,6 +252,21 @@ def test_a_run_goes_on_without_a_paused_worker_or_names_it(launcher, workers, st
     assert summary["gradients_lost"] >= 1 and (status or summary["gradients_applied"] == 400)
 
 
+def test_a_paused_server_is_named_and_a_killed_one_is_restarted_from_the_checkpoint():
+    words = [*PSGD, *ENDLESS, "--updates", "500", "--workers", "1", "--servers", "2", "--checkpoint-every", "20"]
+    with Command([*words, "--worker-timeout", "0.5"]) as command:
+        command.until_training("run", rows=50)
+        command.rank(1).suspend()
+        assert command.finish(timeout=30) == 1 and "no answer from the server at rank 1" in command.stderr
+    rows = len(psgd.load_run("run").ledger)
+    with Command([*words, "--resume"]) as command:
+        command.until_training("run", rows=rows + 50)
+        command.rank(1).kill()
+        assert command.finish() == 0, command.stderr
+    audit(run := psgd.load_run("run"), jobs=500)
+    assert len(run.stages) == 3 and psgd.replay(run).identical
+
+
 def test_own_ranks_see_what_the_script_set_in_its_neighbours_even_with_no_streams_and_a_long_tmpdir():
     Path("settings.py").write_text("SLOPE = 1")
     Path("toy.py").write_text("""

@@ -13,15 +13,19 @@ import numpy as np
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.spec import Spec
-from psgd.core.cuts import balanced_edges, even_edges
+from psgd.core.cuts import balanced_edges, even_edges, zipped
 from psgd.core.delay_rules import RULES
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.errors import InputError
 
 _SCALES = (1.0, 1e-3, 1e2, 1e-1)  # of the gradients, so that any limit on a norm comes into play
-_TOLERANCE = 1e-3
-_PLAIN_SGD: dict[str, Any] = {"optimizer": "sgd", "lr": 0.01, "lr_scheduler": None, "lr_scheduler_interval": None}
+_TOLERANCE = 1e-5
+_PLAIN_SGD: dict[str, Any] = {"optimizer": "sgd", "lr": 0.01}
+_AT_FULL_STEP: dict[str, Any] = {
+    "aggregate": 1, "clip_grad_norm": None, "ema": None,
+    "lr_schedule": "constant", "lr_scheduler": None, "lr_scheduler_interval": None,
+}  # fmt: skip
 
 
 def settled_cuts(spec: Spec) -> str:
@@ -47,7 +51,8 @@ def settled_cuts(spec: Spec) -> str:
         if not _agree(_tried(spec, None, **changes), _tried(spec, candidates[0], **changes)):
             raise InputError(
                 f"the rule {options.record()['rule'].strip('<>')} needs the whole vector: on {options.servers} parts "
-                "of it, a few trial updates come out otherwise; use --servers 1"
+                "of it, a few trial updates come out otherwise; use --servers 1 (or, if it works value by value, "
+                "keep its state in arrays whose last axis is the vector's)"
             )
     if known == names:
         return candidates[0]
@@ -62,24 +67,23 @@ def settled_cuts(spec: Spec) -> str:
 
 
 def _agree(alone: list[np.ndarray] | None, cut: list[np.ndarray] | None) -> bool:
-    if alone is None or cut is None or [np.shape(each) for each in alone] != [np.shape(each) for each in cut]:
+    """Steps that are all zero show nothing."""
+    if not (alone and cut and list(map(np.shape, alone)) == list(map(np.shape, cut))):
         return False
-    finite = [[np.nan_to_num(np.asarray(each, np.float64), False, 0, 0, 0) for each in found] for found in (alone, cut)]
-    return all(
-        np.linalg.norm(one - other) <= _TOLERANCE * np.linalg.norm(one) for one, other in zip(*finite, strict=True)
+    ones, others = (
+        [np.nan_to_num(each.astype(np.float64), False, 0, 0, 0) for each in found] for found in (alone, cut)
     )
+    errors = (np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(a) for a, b in zip(ones, others, strict=True))
+    return all(errors) and (not ones[0].size or any(step.any() for step in ones[: len(_SCALES)]))
 
 
 def _tried(spec: Spec, cuts: str | None, **changes: Any) -> list[np.ndarray] | None:
-    """Each update's step, and the last figures. None if the parts cannot make them. One server's errors are raised."""
-    fresh = {
-        "cuts": cuts,
-        "aggregate": 1,
-        "clip_grad_norm": None,
-        "ema": None,
-        "rule": copy.deepcopy(spec.options.rule),
-    }
-    options = dataclasses.replace(spec.options, **fresh | changes)
+    """Each update's step, and the last state and figures. Midway it resumes.
+
+    None if the parts cannot do that. One server's errors are raised.
+    """
+    changes = _AT_FULL_STEP | {"cuts": cuts, "rule": copy.deepcopy(spec.options.rule)} | changes
+    options = dataclasses.replace(spec.options, **changes)
     spec = dataclasses.replace(spec, options=options, optimizer=None if "optimizer" in changes else spec.optimizer)
     rng, result, read, found = np.random.default_rng(0), Vector(spec.layout), Vector(spec.layout), []
     slope = np.geomspace(0.1, 10, len(read.values), dtype=read.values.dtype)  # so that no part is like another
@@ -87,6 +91,9 @@ def _tried(spec: Spec, cuts: str | None, **changes: Any) -> list[np.ndarray] | N
         with np.errstate(all="ignore"):
             server = build_server(spec)
             read.raw[:] = server.x.raw
+            for part in getattr(server, "here", [server]) if spec.optimizer else ():
+                for group in part.stepper.optimizer.param_groups:  # a warm-up that is built already has set it to 0
+                    group["lr"] = group.get("initial_lr", group["lr"])
             for version, scale in enumerate(_SCALES):
                 job, before = Job(version, version, version % options.workers, 0), server.x.values.copy()
                 result.values[:] = scale * slope * rng.standard_normal(len(slope), slope.dtype)
@@ -94,9 +101,11 @@ def _tried(spec: Spec, cuts: str | None, **changes: Any) -> list[np.ndarray] | N
                 server.take(job, result, read)
                 server.update()
                 found.append(server.x.values - before)
+                if version == 1:
+                    server.load_state(copy.deepcopy(server.save_state()))
+            state = server.save_state()
+            zipped(lambda arrays: found.append(arrays[0]), [[state["rules"], state["rule_attributes"]]])
             found += [server.evaluated_iterate().values, *map(np.array, server.metrics().values())]
-            if cuts:
-                server.load_state(server.save_state())
     except Exception:
         if not cuts:
             raise

@@ -157,13 +157,15 @@ class Cuts(StateCuts):
 
 
 def _piece_of(segment: Segment, piece: slice) -> Segment:
+    """It has as many axes as its tensor, since an optimizer may go by that."""
     size, row = piece.stop - piece.start, math.prod(segment.shape[1:])
     if size == segment.size:
         return segment
     has_whole_rows = len(segment.shape) > 1 and not (size % row or piece.start % row)
-    if not size:  # an optimizer may look at its axes
+    if not size:
         return segment._replace(shape=(0, *segment.shape[1:]))
-    return segment._replace(shape=(size // row, row) if has_whole_rows else (size,))
+    rows, ones = size // row if has_whole_rows else 1, (1,) * len(segment.shape[2:])
+    return segment._replace(shape=(rows, *ones, size // rows) if len(segment.shape) > 1 else (size,))
 
 
 def _runs_along(array: np.ndarray, layout: Layout) -> bool:

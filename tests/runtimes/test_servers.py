@@ -59,6 +59,23 @@ class ByWholeNorm(Lion):
         return mean / sum(p.grad.norm() for p in self.param_groups[0]["params"] if p.grad is not None)
 
 
+class Stacked(Lion):
+    """Its state has an axis more than its parameter, and it decays matrices alone."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            means = self.state[parameter].setdefault("means", torch.zeros(2, *parameter.shape))
+            parameter *= 1 - 1e-5 * (parameter.ndim > 1)
+            parameter -= 0.001 * means.mul_(0.5).add_(parameter.grad).sum(0)
+
+
+FROM_ZERO = {
+    "lr_scheduler": lambda optimizer: optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: min(1, epoch / 2)),
+    "lr_scheduler_interval": "epoch",
+}
+
+
 def muon_and_adamw(parameters):
     matrices, others = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (True, False))
     return [optim.Muon(matrices, 0.01), optim.AdamW(others, 0.01)]
@@ -76,6 +93,8 @@ def muon_and_adamw(parameters):
         (cnn, {"optimizer": optim.RMSprop, "local_steps": 2, "algorithm": "sync"}),
         (cnn, {"optimizer": Lion}),
         (cnn, {"optimizer": ByTensorNorm}),
+        (cnn, {"optimizer": Stacked}),
+        (cnn, {"optimizer": optim.Adafactor, **FROM_ZERO}),
         (cnn, {"optimizer": muon_and_adamw}),
         (shop_problem, {"optimizer": sparse_and_dense, "aggregate": 2}),
         (shop_problem, {"optimizer": optim.Adagrad, "ema": 0.5}),  # whose sparse gradients then travel whole
@@ -93,7 +112,7 @@ def test_any_number_of_servers_gives_the_same_bits_and_takes_up_anothers_checkpo
     audit(several)
     np.testing.assert_equal(several.weights, one.weights)
     np.testing.assert_equal(several.last_state()["server"], one.last_state()["server"])
-    given = options.get("optimizer") if options.get("optimizer") in (Lion, ByTensorNorm) else None
+    given = options.get("optimizer") if options.get("optimizer") in (Lion, ByTensorNorm, Stacked) else None
     assert psgd.replay(several, problem(), optimizer=given).identical
 
 
@@ -161,6 +180,14 @@ class Clipped(psgd.Rule):
         gradient /= max(1, np.linalg.norm(gradient) / 50)
 
 
+class InColumns(psgd.Rule):
+    def initial_state(self, x):
+        return {"means": np.zeros((len(x), 2))}
+
+    def correct(self, gradient, arrival):
+        self.state["means"] += gradient[:, None]
+
+
 def test_a_users_rule_that_takes_each_value_by_itself_works():
     for updates, servers in ((9, 3), (20, 2)):
         several = train(Line(dimension=500), rule=Signs(), servers=servers, updates=updates, out="a", resume=True)
@@ -177,6 +204,7 @@ def hooked(parameters):
     ("options", "message"),
     [
         ({"rule": Clipped}, "the rule Clipped needs the whole vector"),
+        ({"rule": InColumns}, "last axis"),
         ({"optimizer": ByWholeNorm}, "ByWholeNorm needs all the parameters"),
         ({"optimizer": hooked}, "hooks see the whole model"),
         ({"algorithm": "incon"}, "--servers needs"),

@@ -4,6 +4,7 @@ A result has arrived only once every server has its part. So no server ever wait
 version on all of them.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -27,10 +28,11 @@ from psgd.runtimes.mpi.remote_workers import RemoteWorkers
 from psgd.runtimes.mpi.slots import Slots
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import REFUSED, Outcome, failure
-from psgd.runtimes.runtime import TICK
+from psgd.runtimes.runtime import TICK, Execute
 
 _WORDS_TAG, _SQUARE_TAG, _END_TAG, _CALL_TAG = range(4, 8)
-_SECONDS_TO_ANSWER = 3600.0
+_SECONDS_TO_ANSWER = 3600.0  # with its whole state
+_SILENCE, _SILENCES_TO_FAIL = 60.0, 5  # seconds, unless the run has a worker timeout
 
 
 class _Ended(Exception):
@@ -98,6 +100,18 @@ class LeadServer(CutServer):
         self._waiting: dict[int, Reply] = {}
         self._failure: BaseException | None = None
         self._has_raised = False
+        self._silence, self._heard_at = spec.options.worker_timeout or _SILENCE, dict[int, float]()  # by rank
+
+    def silent(self, allowances: int = 1) -> list[int]:
+        """The ranks of the servers whose heartbeat has been missing for so long."""
+        self._hear()
+        return [rank for rank, when in self._heard_at.items() if time.monotonic() - when > allowances * self._silence]
+
+    def give_up_on(self, ranks: list[int]) -> None:
+        PROCESS.absent.update(ranks)
+        reason = f"no answer from the server at rank {ranks[0]}; add --resume to go on from the last checkpoint"
+        self._failure, self._has_raised = self._failure or RunFailed(reason), True
+        raise self._failure
 
     def order(self, call: Call) -> None:
         """The other servers. They start on it while this one does the same."""
@@ -115,6 +129,8 @@ class LeadServer(CutServer):
         """After a failure the servers may be out of step, and nothing more is asked of them."""
         if self._failure:
             raise self._failure
+        if silent := self.silent():
+            self.give_up_on(silent)
         try:
             self.order(methodcaller("answer_a_call"))
             for rank in self._talk.others:
@@ -134,7 +150,7 @@ class LeadServer(CutServer):
             self._hear_or_raise()
         self.order(methodcaller("update"))
         square = self.first.finish_mean()
-        self.first.apply_mean(self._talk.total(square, self._hear_or_raise) if self._clips else square)
+        self.first.apply_mean(self._talk.total(square, self._while_waiting) if self._clips else square)
 
     def receive(self, timeout: float) -> Iterable[Reply]:
         """A failure is raised once, and only while no reply would be lost by it."""
@@ -144,9 +160,8 @@ class LeadServer(CutServer):
         return replies
 
     def end(self) -> None:
-        absent = set(self._talk.others) & PROCESS.killed()
-        PROCESS.absent |= absent
-        self._talk.send(set(self._talk.others) - absent, None, _END_TAG)
+        PROCESS.absent |= set(self._talk.others) & PROCESS.killed()
+        self._talk.send(set(self._talk.others) - PROCESS.killed(), None, _END_TAG)
         self._talk.finish()
 
     def _poll(self) -> list[Reply]:
@@ -167,7 +182,8 @@ class LeadServer(CutServer):
             if isinstance(words, Outcome):
                 self._failure = self._failure or (InputError if words.status == REFUSED else RunFailed)(words.reason)
                 continue
-            slot, sent, received = words
+            rank, slot, sent, received = words
+            self._heard_at[rank] = time.monotonic()
             self._parts_in[slot] += 1
             self.traffic.sent += sent
             self.traffic.received += received
@@ -180,6 +196,11 @@ class LeadServer(CutServer):
             self._has_raised = True
             raise self._failure
 
+    def _while_waiting(self) -> Any:
+        self._hear_or_raise()
+        if silent := self.silent(_SILENCES_TO_FAIL):
+            self.give_up_on(silent)
+
     def _wait(self, ready: Callable[[], Any]) -> Any:
         if not (answer := wait_for_transfer(lambda: ready() or self._hear_or_raise(), _SECONDS_TO_ANSWER)):
             raise RunFailed("another server has not answered for an hour")
@@ -191,7 +212,7 @@ class LeadWorkers(RemoteWorkers):
         self, spec: Spec, coordinator: Coordinator, lead: LeadServer, world: World, notice: Callable[[str], None]
     ) -> None:
         super().__init__(spec.of_part(0), coordinator, lead.first, world, lead, notice)
-        self._lead = lead
+        self._lead, self._told_of = lead, list[int]()
 
     def begin(self) -> None:
         self._lead.order(methodcaller("begin"))
@@ -209,6 +230,20 @@ class LeadWorkers(RemoteWorkers):
         own = super().snapshot(version).raw
         return self._lead.cuts.joined(self._lead.gather(lambda part: methodcaller("snapshot", version), lambda: own))
 
+    def _look_for_silence(self, execute: Execute) -> None:
+        """Without one of the servers no worker can finish a job, and so none is to blame."""
+        if not (silent := self._lead.silent()):
+            if self._told_of:
+                self._told_of = []
+                for task in self._busy.values():
+                    self._coordinator.sheet.last_answers[task.worker] = self.now()
+            return super()._look_for_silence(execute)
+        if silent != self._told_of:
+            self._told_of = silent
+            self._notice(f"the server at rank {silent[0]} does not answer; the run waits for it")
+        if silent := self._lead.silent(_SILENCES_TO_FAIL):
+            self._lead.give_up_on(silent)
+
 
 class PartServer(Slots):
     """On any other server's rank. Rank 0 calls its public methods."""
@@ -218,6 +253,7 @@ class PartServer(Slots):
         self._world, self._messages, self._talk = world, link, _Talk(world, spec.options.servers)
         self._part, self._snapshots = server, dict[int, Any]()
         self._has_failed = False
+        self._beat, self._next_beat = (spec.options.worker_timeout or _SILENCE) / 10, 0.0
         self._jobs: dict[int, Job] = {}  # each slot's last
 
     def serve(self) -> None:
@@ -291,10 +327,16 @@ class PartServer(Slots):
         elif kind == RESULT:
             if self._has_tables:
                 self._link.take_rows(slot)
-            traffic = self._link.traffic
-            self._talk.send([0], (slot, traffic.sent, traffic.received))
-            traffic.sent = traffic.received = 0
+            self._report(slot)
+
+    def _report(self, slot: int | None) -> None:
+        """That its part of a slot's result is in, or only that it is alive."""
+        traffic, self._next_beat = self._link.traffic, time.monotonic() + self._beat
+        self._talk.send([0], (self._world.rank, slot, traffic.sent, traffic.received))
+        traffic.sent = traffic.received = 0
 
     def _raise_if_ended(self) -> Any:
+        if time.monotonic() >= self._next_beat:
+            self._report(None)
         if self._talk.has_ended():
             raise _Ended
