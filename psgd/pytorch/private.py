@@ -3,7 +3,6 @@
 Each is looked up when it is used. Whoever uses one is ready for an exception, and then leaves the job to autograd.
 """
 
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -107,7 +106,7 @@ def schema_of(operator: Any) -> tuple[str, bool]:
 
 def ignoring_loggers() -> AbstractContextManager[Any]:
     """Dynamo would give up at a logger's call, such as Hugging Face's models make."""
-    config, methods = torch._dynamo.config, set(filter(inspect.isfunction, vars(logging.Logger).values()))
+    config, methods = torch._dynamo.config, set(filter(callable, vars(logging.Logger).values()))
     names = [name for name in ("ignore_logging_functions", "ignore_logger_methods") if hasattr(config, name)]
     return config.patch({name: methods | getattr(config, name) for name in names[:1]})
 

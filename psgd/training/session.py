@@ -113,8 +113,8 @@ class Session:
             outcome = steps()
         except Ended as ended:
             outcome = ended.outcome
-        self._world.close()
         PROCESS.exit_status = int(outcome.status not in (FINISHED, STOPPED))
+        self._world.close(has_failed=bool(PROCESS.exit_status))
         return outcome._replace(optimizer_state=self._optimizer_state)
 
     def _on_main[Value](self, step: Callable[[], Value]) -> Value:

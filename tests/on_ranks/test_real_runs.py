@@ -213,6 +213,8 @@ def test_a_server_that_fails_ends_the_run_for_all_and_leaves_its_last_checkpoint
             lr=1e-4,
         )
     assert not failed.value.run.is_main or failed.value.run.last_state()["server"]["version"] == 8
+    run = psgd.train(Line(dimension=300), servers=3, clip_grad_norm=1, updates=20, lr=1e-4, quiet=True)
+    assert not run.is_main or psgd.replay(run, Line(dimension=300)).identical  # it has met no message of the last run
 
 
 def test_features_work_together_or_are_refused_at_once(without_inductor):

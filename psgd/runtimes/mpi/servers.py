@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.spec import Spec
@@ -39,6 +39,10 @@ class _Ended(Exception):
     """Rank 0 has given the run up."""
 
 
+class _LastWord(NamedTuple):
+    rank: int
+
+
 class _Talk:
     """Small objects between the servers."""
 
@@ -46,6 +50,7 @@ class _Talk:
         self._comm, self._rank, self._servers = world.comm, world.rank, servers
         self.others = [rank for rank in range(servers) if rank != world.rank]
         self._sends: deque[MPI.Request] = deque()
+        self._finished: set[int] = set()
 
     def send(self, ranks: Iterable[int], value: Any, tag: int = _WORDS_TAG) -> None:
         while self._sends and self._sends[0].Test():
@@ -55,7 +60,8 @@ class _Talk:
     def heard(self, rank: int = MPI.ANY_SOURCE, tag: int = _WORDS_TAG) -> list[Any]:
         values = []
         while message := self._comm.improbe(rank, tag):
-            values.append(message.recv())
+            value = message.recv()
+            self._finished.add(value.rank) if isinstance(value, _LastWord) else values.append(value)
         return values
 
     def total(self, square: float, meanwhile: Callable[[], Any]) -> float:
@@ -70,7 +76,10 @@ class _Talk:
     def has_ended(self) -> bool:
         return self._comm.Iprobe(0, _END_TAG)
 
-    def finish(self) -> None:
+    def finish(self, ranks: set[int]) -> None:
+        """Each side reads up to the other's last word, since MPI may hand an unread message to a later run."""
+        self.send(ranks, _LastWord(self._rank))
+        wait_for(lambda: not self.heard() and ranks <= self._finished | PROCESS.killed(), _SILENCE)
         wait_for(lambda: MPI.Request.Testall(list(self._sends)), timeout=1.0)
 
 
@@ -162,7 +171,7 @@ class LeadServer(CutServer):
     def end(self) -> None:
         PROCESS.absent |= set(self._talk.others) & PROCESS.killed()
         self._talk.send(set(self._talk.others) - PROCESS.killed(), None, _END_TAG)
-        self._talk.finish()
+        self._talk.finish(set(self._talk.others) - PROCESS.absent)
 
     def _poll(self) -> list[Reply]:
         replies = []
@@ -267,7 +276,7 @@ class PartServer(Slots):
         except MPI.Exception:
             PROCESS.abort(1)  # under ULFM, another server has died
         wait_for(lambda: self._talk.heard(0, _END_TAG))
-        self._talk.finish()
+        self._talk.finish({0})
 
     def start(self, *fields: int) -> None:
         job = Job(*fields)

@@ -36,8 +36,9 @@ class World:
         self._objects = pkl5.Intracomm(self.comm)
         self.rank, self.size = PROCESS.rank, PROCESS.size
 
-    def close(self) -> None:
-        if not PROCESS.absent:
+    def close(self, has_failed: bool) -> None:
+        """A failed run may leave messages unread. Were its communicator freed, MPICH would hand them to a later one."""
+        if not (has_failed or PROCESS.absent):
             self.comm.Free()
 
     def post(self, rank: int, value: Any, tag: int = _OBJECT_TAG) -> Callable[[], bool]:
