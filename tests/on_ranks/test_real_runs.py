@@ -436,6 +436,7 @@ def test_training_goes_on_during_an_evaluation_of_a_snapshot(train):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_waiting_ranks_leave_their_cores_alone(train, transport):
     train(Line(), transport, updates=1)
+    gc.collect()  # one that fell into the run would take longer than all of its polling
     busy, began = time.process_time(), time.monotonic()
     train(Line(), transport, worker_time=2, updates=2)
     assert time.process_time() - busy < 0.1 * (time.monotonic() - began)

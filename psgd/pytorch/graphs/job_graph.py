@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from psgd.core.objective import COMPILED
 from psgd.pytorch import private
 from psgd.pytorch.counting import LossCalls
-from psgd.pytorch.graphs.rewrites import leave_indexing_to_torch, rewrite
+from psgd.pytorch.graphs.rewrites import leave_indexing_to_torch, loosen_views, rewrite
 from psgd.pytorch.tensors import map_leaves
 
 
@@ -121,6 +121,7 @@ class JobGraph:
         if self.kind == COMPILED:
             is_threaded = device == "cpu" and torch.get_num_threads() > 1
             on_one_thread = is_threaded and not leave_indexing_to_torch(joint)
+            loosen_views(joint)
             with uncast, torch.no_grad():
                 run = private.by_inductor(joint, examples, device == "cpu", on_one_thread)
         return uncast(run) if was_cast else run

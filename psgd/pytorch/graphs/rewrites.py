@@ -26,14 +26,21 @@ _operators.define(
 
 
 def rewrite(module: fx.GraphModule) -> None:
-    for node in reversed(
-        list(module.graph.nodes)
-    ):  # so that a new node, which has no shape yet, is never asked for one
+    # Backwards, so that a new node, which has no shape yet, is never asked for one.
+    for node in reversed(list(module.graph.nodes)):
         with module.graph.inserting_before(node):
             if node.target in (_aten.mm.default, _aten.addmm.default):
                 _through_onednn(node)
             elif node.target is _aten.convolution_backward.default:
                 _from_winners(node)
+    module.recompile()
+
+
+def loosen_views(module: fx.GraphModule) -> None:
+    """A traced view suits torch's strides, and Inductor may choose others, as it does in GPT-2's attention."""
+    for view in (_aten.view.default, _aten._unsafe_view.default):
+        for node in module.graph.find_nodes(op="call_function", target=view):
+            node.target = _aten.reshape.default
     module.recompile()
 
 
