@@ -17,12 +17,13 @@ import psutil
 
 import psgd
 
-OPTIONS = "train digits --resume --quiet --worker-time 0.002 --checkpoint-every 25 --eval-every 100 --aggregate 2"
+OPTIONS = "digits --resume --restarts 0 --quiet --worker-time 0.002 --checkpoint-every 25 --eval-every 100"
 
 
 def kill_once(out: Path, scratch: Path, rng: random.Random, servers: int) -> str:
     more = f"--updates 1000000 --workers {rng.randint(1, 4)} --transport {rng.choice(['auto', 'messages'])}"
-    words = [sys.executable, "-m", "psgd", *OPTIONS.split(), *more.split(), f"--servers={servers}", "--out", str(out)]
+    more += f" --aggregate 2 --servers {servers}"
+    words = [sys.executable, "-m", "psgd", "train", *OPTIONS.split(), *more.split(), "--out", str(out)]
     parent = psutil.Popen(words, env=os.environ | {"TMPDIR": str(scratch)}, stderr=subprocess.PIPE, text=True)
     while len(parent.children(recursive=True)) < 3:
         assert parent.poll() is None, parent.stderr.read()

@@ -27,11 +27,13 @@ UPDATE_SECONDS = 6.6e-3  # of one server for such a model, from overheads.py
 class Stopwatch(psgd.Rule):
     def figures(self) -> dict[str, float]:
         is_a_rank = "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ  # and not the trial of a rule
+        if is_a_rank:
+            os.nice(19)  # so that rank 0 always finds work waiting, and its time is not that of polling in vain
         return {"cpu": time.process_time() * is_a_rank}
 
 
 def seconds_of_rank_0(servers: int) -> float:
-    """Of its processor, for each job of a tiny model. That includes its polling, so it is an upper limit."""
+    """Of its processor, for each job of a tiny model."""
     with tempfile.TemporaryDirectory() as out:
         options = {"transport": "messages", "eval_every": "never", "eval_samples": 1, "quiet": True, "out": out}
         metrics = psgd.train(Sized(1024), workers=6, servers=servers, seconds=3, rule=Stopwatch, **options).metrics

@@ -55,7 +55,8 @@ class _Talk:
     def send(self, ranks: Iterable[int], value: Any, tag: int = _WORDS_TAG) -> None:
         while self._sends and self._sends[0].Test():
             self._sends.popleft()
-        self._sends += [self._comm.isend(value, rank, tag) for rank in ranks]
+        pickled = MPI.pickle.dumps(value)  # once for all, as `isend` would for each
+        self._sends += [self._comm.Isend(pickled, rank, tag) for rank in ranks]
 
     def heard(self, rank: int = MPI.ANY_SOURCE, tag: int = _WORDS_TAG) -> list[Any]:
         values = []
