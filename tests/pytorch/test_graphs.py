@@ -2,6 +2,8 @@
 
 import copy
 import random
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import psgd
 from psgd.pytorch import private
-from psgd.pytorch.graphs import job_graph, rewrites, winners
+from psgd.pytorch.graphs import choice, job_graph, rewrites, winners
 from psgd.training import engines
 from tests.support import simulate
 
@@ -158,6 +160,17 @@ def with_a_hook():
 )
 def test_what_cannot_be_one_graph_runs_under_autograd_as_ever(model, cause, jobs, capsys):
     assert engine_of(model, exactly=True) == "eager" and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_taken"), [([0.01, 0.01, 0, 0.01], True), ([0.01] * 4, False), ([0.5, 0, 0, 0], False)]
+)
+def test_a_small_error_in_the_gradient_passes_only_if_another_batch_has_none(errors, is_taken):
+    def job(graph, batch, seed):
+        return choice.Outcome(1.0, 1.0, np.ones(1), np.ones(3) + errors[batch] * bool(graph), np.zeros(0), "")
+
+    with nullcontext() if is_taken else pytest.raises(job_graph.Untraceable, match="in the gradient"):
+        choice._check(SimpleNamespace(trial_batch=int, trial_job=job), "a graph")
 
 
 @pytest.mark.parametrize("name", ["run", "_guards"])

@@ -17,7 +17,8 @@ from psgd.pytorch import private
 from psgd.pytorch.graphs.job_graph import JobGraph, Untraceable
 from psgd.pytorch.tensors import map_leaves
 
-_TOLERANCE, _IN_HALF_PRECISION = 2e-3, 0.1  # of a norm; a ReLU that flips by rounding moves it far more than rounding
+_TOLERANCE, _IN_HALF_PRECISION = 2e-3, 0.1  # of a norm
+_BY_A_FLIP = 0.05  # of a gradient's norm, on a batch where rounding flips a ReLU of a deep net
 _TRIAL_BATCHES = 4  # whose shapes tell which sizes vary
 _TIMINGS = 5
 _OTHER_SEED = 1  # than the capture's
@@ -108,15 +109,27 @@ def _check(trials: Trials, graph: JobGraph) -> None:
     if not (found and expected and math.isfinite(expected.loss)):
         raise Untraceable("a trial batch has no finite loss to compare")
     is_rough = dtypes & {torch.float16, torch.bfloat16} or torch.get_float32_matmul_precision() != "highest"
+    tolerance = _IN_HALF_PRECISION if is_rough else _TOLERANCE
+    name = _first_difference(found, expected, tolerance)
+    if name == "gradient" and not _first_difference(found, expected, _BY_A_FLIP):
+        for number in range(1, _TRIAL_BATCHES):
+            one, other = (trials.trial_job(way, trials.trial_batch(number), _OTHER_SEED) for way in (graph, None))
+            if one and other and not _first_difference(one, other, tolerance):
+                return
+    if name:
+        raise Untraceable(f"on a trial batch, its graph and autograd differ in the {name}")
+
+
+def _first_difference(found: Outcome, expected: Outcome, tolerance: float) -> str | None:
     for name, one, other in zip(Outcome._fields, found, expected, strict=True):
         one, other = np.asarray(one), np.asarray(other)
-        tolerance = _IN_HALF_PRECISION if is_rough else _TOLERANCE
         if name in ("marks", "draws"):
             agree = np.array_equal(one, other)
         else:
             agree = bool(np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other))
         if not agree:
-            raise Untraceable(f"on a trial batch, its graph and autograd differ in the {name}")
+            return name
+    return None
 
 
 @contextmanager
