@@ -17,6 +17,7 @@ from emulated import Sized
 from timing import medians, print_table, rate_of
 
 import psgd
+from psgd.host.launch_environment import launched_size
 from psgd.runtimes.simulated_link import PAYLOAD
 
 PARAMETERS, LINK, SHRUNK = 11_000_000, 10e9, 400  # the link in bits a second
@@ -26,7 +27,7 @@ UPDATE_SECONDS = 6.6e-3  # of one server for such a model, from overheads.py
 
 class Stopwatch(psgd.Rule):
     def figures(self) -> dict[str, float]:
-        is_a_rank = "PMI_RANK" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ  # and not the trial of a rule
+        is_a_rank = launched_size() != 1  # and not the trial of a rule
         if is_a_rank:
             os.nice(19)  # so that rank 0 always finds work waiting, and its time is not that of polling in vain
         return {"cpu": time.process_time() * is_a_rank}
