@@ -28,10 +28,11 @@ from psgd.problems import BUILT_IN
 from psgd.problems.loading import load_problem
 from psgd.runtimes.mpi import roll_call, worker_loop
 from psgd.runtimes.mpi.connecting import connect
+from psgd.runtimes.mpi.part_server import PartServer
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import STOP
 from psgd.runtimes.mpi.remote_workers import RemoteWorkers, remote_workers_for
-from psgd.runtimes.mpi.servers import LeadServer, LeadWorkers, PartServer, share_first_state
+from psgd.runtimes.mpi.servers import LeadServer, LeadWorkers, share_first_state
 from psgd.runtimes.mpi.world import Ended, World
 from psgd.runtimes.outcome import Outcome, failure, weights_to_keep
 from psgd.runtimes.watcher import Watcher

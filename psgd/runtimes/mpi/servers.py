@@ -5,11 +5,11 @@ version on all of them.
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 from psgd.assembly.builders import build_server
 from psgd.assembly.spec import Spec
@@ -19,69 +19,20 @@ from psgd.core.fingerprint import digest
 from psgd.core.job import Job
 from psgd.core.layout import Vector
 from psgd.core.server import Server
+from psgd.core.time_sheet import Traffic
 from psgd.errors import InputError, RunFailed
 from psgd.runtimes.mpi.message_server import MessageServer
-from psgd.runtimes.mpi.patience import wait_for, wait_for_transfer
-from psgd.runtimes.mpi.process import MPI, PROCESS
-from psgd.runtimes.mpi.protocol import FETCH, RESULT, Reply
+from psgd.runtimes.mpi.patience import wait_for_transfer
+from psgd.runtimes.mpi.process import PROCESS
+from psgd.runtimes.mpi.protocol import RESULT, Reply
 from psgd.runtimes.mpi.remote_workers import RemoteWorkers
-from psgd.runtimes.mpi.slots import Slots
+from psgd.runtimes.mpi.server_talk import CALL_TAG, END_TAG, SILENCE, Report, Talk
 from psgd.runtimes.mpi.world import World
-from psgd.runtimes.outcome import REFUSED, Outcome, failure
-from psgd.runtimes.runtime import TICK, Execute
+from psgd.runtimes.outcome import REFUSED
+from psgd.runtimes.runtime import Execute
 
-_WORDS_TAG, _SQUARE_TAG, _END_TAG, _CALL_TAG = range(4, 8)
-_SECONDS_TO_ANSWER = 3600.0  # with its whole state
-_SILENCE, _SILENCES_TO_FAIL = 60.0, 5  # seconds, unless the run has a worker timeout
-
-
-class _Ended(Exception):
-    """Rank 0 has given the run up."""
-
-
-class _LastWord(NamedTuple):
-    rank: int
-
-
-class _Talk:
-    """Small objects between the servers."""
-
-    def __init__(self, world: World, servers: int) -> None:
-        self._comm, self._rank, self._servers = world.comm, world.rank, servers
-        self.others = [rank for rank in range(servers) if rank != world.rank]
-        self._sends: deque[MPI.Request] = deque()
-        self._finished: set[int] = set()
-
-    def send(self, ranks: Iterable[int], value: Any, tag: int = _WORDS_TAG) -> None:
-        while self._sends and self._sends[0].Test():
-            self._sends.popleft()
-        pickled = MPI.pickle.dumps(value)  # once for all, as `isend` would for each
-        self._sends += [self._comm.Isend(pickled, rank, tag) for rank in ranks]
-
-    def heard(self, rank: int = MPI.ANY_SOURCE, tag: int = _WORDS_TAG) -> list[Any]:
-        values = []
-        while message := self._comm.improbe(rank, tag):
-            value = message.recv()
-            self._finished.add(value.rank) if isinstance(value, _LastWord) else values.append(value)
-        return values
-
-    def total(self, square: float, meanwhile: Callable[[], Any]) -> float:
-        """Of all servers' squares, added in one order."""
-        self.send(self.others, square, _SQUARE_TAG)
-
-        def of(rank: int) -> float:
-            return wait_for_transfer(lambda: self._comm.improbe(rank, _SQUARE_TAG) or meanwhile()).recv()
-
-        return sum(square if rank == self._rank else of(rank) for rank in range(self._servers))
-
-    def has_ended(self) -> bool:
-        return self._comm.Iprobe(0, _END_TAG)
-
-    def finish(self, ranks: set[int]) -> None:
-        """Each side reads up to the other's last word, since MPI may hand an unread message to a later run."""
-        self.send(ranks, _LastWord(self._rank))
-        wait_for(lambda: not self.heard() and ranks <= self._finished | PROCESS.killed(), _SILENCE)
-        wait_for(lambda: MPI.Request.Testall(list(self._sends)), timeout=1.0)
+_SILENCES_TO_FAIL = 5
+_SECONDS_A_BYTE = 1e-6  # of a server's part, for which it may also be silent while it saves or loads that
 
 
 def share_first_state(world: World, spec: Spec, server: Server | None) -> None:
@@ -95,33 +46,61 @@ def share_first_state(world: World, spec: Spec, server: Server | None) -> None:
             server.load_state(state)
 
 
+class OtherServers:
+    """What rank 0 has heard from them."""
+
+    def __init__(self, talk: Talk, traffic: Traffic, silence: float) -> None:
+        self._talk, self._traffic, self._silence = talk, traffic, silence
+        self._heard_at = dict.fromkeys(talk.others, time.monotonic())
+        self.parts_in: Counter[int] = Counter()  # of each slot's result
+        self.failure: BaseException | None = None
+
+    def hear(self) -> None:
+        for words in self._talk.heard():
+            if isinstance(words, Report):
+                self._heard_at[words.rank] = time.monotonic()
+                self.parts_in.update(words.slots)
+                self._traffic.sent += words.sent
+                self._traffic.received += words.received
+            else:
+                self.failure = self.failure or (InputError if words.status == REFUSED else RunFailed)(words.reason)
+
+    def silent(self) -> list[int]:
+        self.hear()
+        return self._unheard_for(self._silence)
+
+    def check(self, further_seconds: float = 0.0) -> Any:
+        """Raise if one has failed, is dead, or has been silent for too long."""
+        self.hear()
+        if not self.failure and (killed := PROCESS.killed().intersection(self._talk.others)):
+            self.failure = RunFailed(f"the server at rank {min(killed)} was killed; add --resume to go on")
+        if not self.failure and (lost := self._unheard_for(_SILENCES_TO_FAIL * self._silence + further_seconds)):
+            PROCESS.absent.update(lost)
+            self.failure = RunFailed(
+                f"no answer from the server at rank {lost[0]}; add --resume to go on from the last checkpoint"
+            )
+        if self.failure:
+            raise self.failure
+
+    def _unheard_for(self, seconds: float) -> list[int]:
+        since = time.monotonic() - seconds
+        return [rank for rank, when in self._heard_at.items() if when < since]
+
+
 class LeadServer(CutServer):
     """On rank 0. It is also the workers' `ServerEnd`, which holds each result back until its other parts are in."""
 
     def __init__(self, spec: Spec, own: Server, world: World, link: MessageServer) -> None:
         assert spec.cuts
         super().__init__(spec.cuts, [own])
-        self._world, self._link, self._talk = world, link, _Talk(world, spec.options.servers)
+        self._world, self._link, self._talk = world, link, Talk(world, spec.options.servers)
+        self.others = OtherServers(self._talk, link.traffic, spec.options.worker_timeout or SILENCE)
         self.reads, self.results, self.traffic = link.reads, link.results, link.traffic
         self.send, self.answer, self.take_rows = link.send, link.answer, link.take_rows
         self.may_have_replies, self._clips = link.may_have_replies, spec.options.clips_on_the_server
+        self._seconds_to_answer = _SECONDS_A_BYTE * sum(part.nbytes for part in (own.x.raw, *own.table_weights()))
         self._unsent: list[Call] = []
-        self._parts_in: Counter[int] = Counter()  # by slot
         self._waiting: dict[int, Reply] = {}
-        self._failure: BaseException | None = None
-        self._has_raised = False
-        self._silence, self._heard_at = spec.options.worker_timeout or _SILENCE, dict[int, float]()  # by rank
-
-    def silent(self, allowances: int = 1) -> list[int]:
-        """The ranks of the servers whose heartbeat has been missing for so long."""
-        self._hear()
-        return [rank for rank, when in self._heard_at.items() if time.monotonic() - when > allowances * self._silence]
-
-    def give_up_on(self, ranks: list[int]) -> None:
-        PROCESS.absent.update(ranks)
-        reason = f"no answer from the server at rank {ranks[0]}; add --resume to go on from the last checkpoint"
-        self._failure, self._has_raised = self._failure or RunFailed(reason), True
-        raise self._failure
 
     def order(self, call: Call) -> None:
         """The other servers. They start on it while this one does the same."""
@@ -137,17 +116,14 @@ class LeadServer(CutServer):
 
     def gather(self, call_for: Callable[[int], Call], own: Callable[[], Any]) -> list[Any]:
         """After a failure the servers may be out of step, and nothing more is asked of them."""
-        if self._failure:
-            raise self._failure
-        if silent := self.silent():
-            self.give_up_on(silent)
+        self.others.check(self._seconds_to_answer)
         try:
             self.order(methodcaller("answer_a_call"))
             for rank in self._talk.others:
-                self._wait(self._world.post(rank, call_for(rank), _CALL_TAG))
-            answers = [self._wait(partial(self._world.poll, rank, _CALL_TAG))[0] for rank in self._talk.others]
+                self._wait(self._world.post(rank, call_for(rank), CALL_TAG))
+            answers = [self._wait(partial(self._world.poll, rank, CALL_TAG))[0] for rank in self._talk.others]
         except BaseException as error:
-            self._failure, self._has_raised = error, True
+            self.others.failure = error
             raise
         return [own(), *answers]
 
@@ -156,22 +132,18 @@ class LeadServer(CutServer):
         self.first.take(job, result, read)
 
     def update(self) -> None:
-        if self._failure:
-            self._hear_or_raise()
+        if self.others.failure:
+            raise self.others.failure
         self.order(methodcaller("update"))
         square = self.first.finish_mean()
-        self.first.apply_mean(self._talk.total(square, self._while_waiting) if self._clips else square)
+        self.first.apply_mean(self._talk.total(square, self.others.check) if self._clips else square)
 
     def receive(self, timeout: float) -> Iterable[Reply]:
-        """A failure is raised once, and only while no reply would be lost by it."""
-        replies = self._link.receive(0 if self._failure and not self._has_raised else timeout, self._poll)
-        if not replies and not self._has_raised:
-            self._hear_or_raise()
-        return replies
+        return self._link.receive(timeout, self._poll)
 
     def end(self) -> None:
         PROCESS.absent |= set(self._talk.others) & PROCESS.killed()
-        self._talk.send(set(self._talk.others) - PROCESS.killed(), None, _END_TAG)
+        self._talk.send(set(self._talk.others) - PROCESS.killed(), None, END_TAG)
         self._talk.finish(set(self._talk.others) - PROCESS.absent)
 
     def _poll(self) -> list[Reply]:
@@ -181,40 +153,14 @@ class LeadServer(CutServer):
                 self._waiting[reply[0]] = reply
             else:
                 replies.append(reply)
-        self._hear()
-        for slot in [slot for slot in self._waiting if self._parts_in[slot] == len(self._talk.others)]:
-            del self._parts_in[slot]
+        self.others.hear()
+        for slot in [slot for slot in self._waiting if self.others.parts_in[slot] == len(self._talk.others)]:
+            del self.others.parts_in[slot]
             replies.append(self._waiting.pop(slot))
         return replies
 
-    def _hear(self) -> None:
-        for words in self._talk.heard():
-            if isinstance(words, Outcome):
-                self._failure = self._failure or (InputError if words.status == REFUSED else RunFailed)(words.reason)
-                continue
-            rank, slot, sent, received = words
-            self._heard_at[rank] = time.monotonic()
-            self._parts_in[slot] += 1
-            self.traffic.sent += sent
-            self.traffic.received += received
-
-    def _hear_or_raise(self) -> Any:
-        for rank in PROCESS.killed().intersection(self._talk.others):
-            self._failure = self._failure or RunFailed(f"the server at rank {rank} was killed; add --resume to go on")
-        self._hear()
-        if self._failure:
-            self._has_raised = True
-            raise self._failure
-
-    def _while_waiting(self) -> Any:
-        self._hear_or_raise()
-        if silent := self.silent(_SILENCES_TO_FAIL):
-            self.give_up_on(silent)
-
     def _wait(self, ready: Callable[[], Any]) -> Any:
-        if not (answer := wait_for_transfer(lambda: ready() or self._hear_or_raise(), _SECONDS_TO_ANSWER)):
-            raise RunFailed("another server has not answered for an hour")
-        return answer
+        return wait_for_transfer(lambda: ready() or self.others.check(self._seconds_to_answer))
 
 
 class LeadWorkers(RemoteWorkers):
@@ -242,7 +188,8 @@ class LeadWorkers(RemoteWorkers):
 
     def _look_for_silence(self, execute: Execute) -> None:
         """Without one of the servers no worker can finish a job, and so none is to blame."""
-        if not (silent := self._lead.silent()):
+        self._lead.others.check()
+        if not (silent := self._lead.others.silent()):
             if self._told_of:
                 self._told_of = []
                 for task in self._busy.values():
@@ -251,102 +198,3 @@ class LeadWorkers(RemoteWorkers):
         if silent != self._told_of:
             self._told_of = silent
             self._notice(f"the server at rank {silent[0]} does not answer; the run waits for it")
-        if silent := self._lead.silent(_SILENCES_TO_FAIL):
-            self._lead.give_up_on(silent)
-
-
-class PartServer(Slots):
-    """On any other server's rank. Rank 0 calls its public methods."""
-
-    def __init__(self, spec: Spec, server: Any, world: World, link: MessageServer) -> None:
-        super().__init__(spec, server, link)
-        self._world, self._messages, self._talk = world, link, _Talk(world, spec.options.servers)
-        self._part, self._snapshots = server, dict[int, Any]()
-        self._has_failed = False
-        self._beat, self._next_beat = (spec.options.worker_timeout or _SILENCE) / 10, 0.0
-        self._jobs: dict[int, Job] = {}  # each slot's last
-
-    def serve(self) -> None:
-        """Until rank 0 ends the run. After a failure it still serves reads, so that the workers can be stopped."""
-        try:
-            while True:
-                for event in self._messages.receive(TICK, self._poll):
-                    self._on_reply(*event[:2]) if isinstance(event, tuple) else event(self)
-        except _Ended:
-            pass
-        except MPI.Exception:
-            PROCESS.abort(1)  # under ULFM, another server has died
-        wait_for(lambda: self._talk.heard(0, _END_TAG))
-        self._talk.finish({0})
-
-    def start(self, *fields: int) -> None:
-        job = Job(*fields)
-        if self._has_tables:
-            self._part.hold(job, job.read_version)
-            self._part.release(self._jobs.get(job.slot))  # it may have been dropped
-        self._jobs[job.slot] = job
-        self.read(job)
-
-    def evaluate(self, version: int, slot: int | None, keeps_snapshot: bool = False) -> None:
-        if self._has_tables:
-            self._part.hold(version, version)
-        super().evaluate(version, slot)
-        if keeps_snapshot:
-            self._snapshots[version] = self._link.reads[slot or 0].raw.copy()
-
-    def snapshot(self, version: int) -> Any:
-        """Any earlier one was given up."""
-        own, self._snapshots = self._snapshots[version], {v: s for v, s in self._snapshots.items() if v > version}
-        return own
-
-    def take(self, slot: int, samples: int) -> None:
-        (job := self._jobs[slot]).samples = samples
-        self._unless_failed(self._part.take, job, *self.vectors(job))
-
-    def update(self) -> None:
-        square = self._unless_failed(self._part.finish_mean) or 0.0
-        clips = self._spec.options.clips_on_the_server
-        self._unless_failed(self._part.apply_mean, self._talk.total(square, self._raise_if_ended) if clips else square)
-        if self._spec.options.logs_optimizer:
-            self._part.stepper.log.clear()  # rank 0 writes its own
-
-    def on_server(self, call: Call) -> Any:
-        return self._unless_failed(call, self._part)
-
-    def answer_a_call(self) -> None:
-        (call,) = wait_for_transfer(lambda: self._world.poll(0, _CALL_TAG) or self._raise_if_ended())
-        answer = self._unless_failed(call, self)
-        if not self._has_failed:
-            sent = self._world.post(0, answer, _CALL_TAG)
-            wait_for_transfer(lambda: sent() or self._raise_if_ended())
-
-    def _unless_failed(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return None if self._has_failed else step(*arguments)
-        except Exception as error:
-            self._has_failed = True
-            self._talk.send([0], failure(error, self._world.rank))
-
-    def _poll(self) -> list[Any]:
-        calls = [call for words in self._talk.heard(0) for call in words]
-        return [*self._messages.poll(), *calls] or self._raise_if_ended() or []
-
-    def _on_reply(self, slot: int, kind: int) -> None:
-        if kind == FETCH:
-            self._answer(slot)
-        elif kind == RESULT:
-            if self._has_tables:
-                self._link.take_rows(slot)
-            self._report(slot)
-
-    def _report(self, slot: int | None) -> None:
-        """That its part of a slot's result is in, or only that it is alive."""
-        traffic, self._next_beat = self._link.traffic, time.monotonic() + self._beat
-        self._talk.send([0], (self._world.rank, slot, traffic.sent, traffic.received))
-        traffic.sent = traffic.received = 0
-
-    def _raise_if_ended(self) -> Any:
-        if time.monotonic() >= self._next_beat:
-            self._report(None)
-        if self._talk.has_ended():
-            raise _Ended
