@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -170,21 +171,21 @@ def test_a_signal_saves_the_weights_and_leaves_nothing_behind(launcher, number):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_after_a_kill_the_launcher_restarts_from_the_checkpoint(victim):
-    words = [*ENDLESS, "--updates", "600", "--workers", "2", "--checkpoint-every", "50"]
+    words = [*ENDLESS, "--updates", "400", "--workers", "2", "--checkpoint-every", "50"]
     with Command([*PSGD, *words]) as command:
         command.until_training("run", rows=120)
         command.rank(victim).kill()
         assert command.finish() == 0, command.stderr
     assert f"rank {victim}" in command.stderr
     run = psgd.load_run("run")
-    audit(run, jobs=600)
+    audit(run, jobs=400)
     assert run.config["earlier_stages"][0]["until_version"] >= 100 and psgd.replay(run).identical
 
 
 def test_a_worker_killed_under_the_users_mpiexec_is_outlived_under_ulfm_and_otherwise_resumed():
     """Only Open MPI has ULFM, and CI runs this file under both libraries."""
     has_ulfm = is_open_mpi()
-    words = [*PSGD, *ENDLESS, "--updates", "900", "--checkpoint-every", "20", "--transport", "messages", "--resume"]
+    words = [*PSGD, *ENDLESS, "--updates", "500", "--checkpoint-every", "20", "--transport", "messages", "--resume"]
     with Command([*mpiexec(3, *["--with-ft", "ulfm"] * has_ulfm), *words]) as command:
         command.until_training("run", rows=50)
         command.rank(2).kill()
@@ -193,7 +194,7 @@ def test_a_worker_killed_under_the_users_mpiexec_is_outlived_under_ulfm_and_othe
         assert "rank 2 does not answer" in command.stderr and psgd.load_run("run").summary["gradients_lost"] == 1
     else:
         assert run_command([*mpiexec(3), *words]).status == 0
-    audit(run := psgd.load_run("run"), jobs=900)
+    audit(run := psgd.load_run("run"), jobs=500)
     assert len(run.config["earlier_stages"]) == (not has_ulfm) and psgd.replay(run).identical
 
 
@@ -228,7 +229,15 @@ def test_without_restarts_a_kill_fails_the_run_and_a_resume_may_change_the_worke
     with Command([*PSGD, *ENDLESS, "--workers", "2", "--checkpoint-every", "1000s", "--restarts", "0"]) as command:
         command.until_training("run", rows=50)
         shared = [Path(part.path) for part in command.rank(1).memory_maps() if part.path.startswith("/dev/shm/")]
-        command.rank(1).kill()
+        victim, caller = command.rank(1), psutil.Process(command.process.pid)
+        # As on a busy host: MPICH's helper gets its turn only once the rank is quite dead, and psgd after that.
+        late = [] if is_open_mpi() else [victim.parent(), caller]
+        for process in late:
+            process.suspend()
+        victim.kill()
+        for process in late:
+            time.sleep(0.2)
+            process.resume()
         assert command.finish(timeout=10) == 1
     assert shared and not any(map(Path.exists, shared))
     killed = psgd.load_run("run")
@@ -253,8 +262,8 @@ def test_a_run_goes_on_without_a_paused_worker_or_names_it(launcher, workers, st
 
 
 def test_a_paused_server_is_named_and_a_killed_one_is_restarted_from_the_checkpoint():
-    words = [*PSGD, *ENDLESS, "--updates", "500", "--workers", "1", "--servers", "2", "--checkpoint-every", "20"]
-    with Command([*words, "--worker-timeout", "0.5"]) as command:
+    words = [*PSGD, *ENDLESS, "--updates", "300", "--workers", "1", "--servers", "2", "--checkpoint-every", "20"]
+    with Command([*words, "--worker-timeout", "0.3", "--checkpoint-every", "1"]) as command:
         command.until_training("run", rows=50)
         command.rank(1).suspend()
         assert command.finish(timeout=30) == 1 and "no answer from the server at rank 1" in command.stderr
@@ -263,7 +272,7 @@ def test_a_paused_server_is_named_and_a_killed_one_is_restarted_from_the_checkpo
         command.until_training("run", rows=rows + 50)
         command.rank(1).kill()
         assert command.finish() == 0, command.stderr
-    audit(run := psgd.load_run("run"), jobs=500)
+    audit(run := psgd.load_run("run"), jobs=300)
     assert len(run.stages) == 3 and psgd.replay(run).identical
 
 

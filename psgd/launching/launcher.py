@@ -6,6 +6,7 @@ and nothing outlives this process.
 """
 
 import os
+import resource
 import shutil
 import socket
 import sys
@@ -31,6 +32,7 @@ from psgd.runtimes.watcher import Watcher
 
 MAX_OWN_WORKERS = 256
 _LONGEST_FOLDER = 80  # bytes; a socket's whole path has about 100
+_FILES_OF_A_RANK, _OTHER_FILES = 4, 256
 _POLL = 0.05  # seconds
 _SECONDS_TO_SAVE = 60.0  # after Ctrl-C; a second one does not wait
 _SECONDS_TO_EXIT = 4.0  # once the run folder is complete
@@ -67,6 +69,12 @@ def launch(program: str, spec: Spec, pickled: int, config: dict[str, Any], watch
     return ended
 
 
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
+
+
 class _Ranks:
     """The calls of one job's ranks: what each is handed, and what it tells."""
 
@@ -88,6 +96,7 @@ class _Ranks:
         self._listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address := os.path.join(self._folder, "s"))
         self._listener.listen(self._size)
+        _allow_open_files(_FILES_OF_A_RANK * self._size + _OTHER_FILES)
         self._mpich_file = StartUpWatch()
         self._job = Mpiexec(self._size, ["-P", "-m", program, address])
         cleanup.callback(self._end)
@@ -156,8 +165,9 @@ class _Ranks:
         # A stream that was closed at start-up has had its number taken by some file since.
         streams = [n if stream else self._job.log.fileno() for n, stream in ((1, sys.__stdout__), (2, sys.__stderr__))]
         with suppress(EOFError, OSError, psutil.Error):  # a rank that is dead already ends mpiexec
-            rank, pid, sends_link = connection.recv()
-            if sends_link:  # while it is open here too, MPICH is slow to learn of a death and to kill the server
+            rank, pid, links = connection.recv()
+            # MPICH learns of a death when one of a rank's links closes, and then kills the server before it can save.
+            for _ in range(links):
                 self._links.append(recv_handle(connection))
             self._job.add_rank(rank, pid)
             self._mpich_file.rank_called(rank, pid)

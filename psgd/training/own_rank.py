@@ -76,10 +76,10 @@ class Relay(Watcher):
 def main(address: str) -> None:
     try:
         parent = Client(address)
-        link_to_mpiexec = os.environ.get("PMI_FD")
-        parent.send((launched_rank(), os.getpid(), bool(link_to_mpiexec)))
-        if link_to_mpiexec:
-            send_handle(parent, int(link_to_mpiexec), os.getppid())
+        links_to_mpich = [int(os.environ["PMI_FD"]), 1, 2] if "PMI_FD" in os.environ else []
+        parent.send((launched_rank(), os.getpid(), len(links_to_mpich)))
+        for link in links_to_mpich:
+            send_handle(parent, link, os.getppid())
         sys.path[:], sys.argv[:], config = parent.recv()
         content = recv_handle(parent)
         for stream in (sys.stdout, sys.stderr):  # the parent's own, and not the launcher's pipes
