@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +42,17 @@ class Loader(NamedTuple):
     def defaults(self) -> dict[str, Any]:
         options = {"sampling": self.sampling, "batch_size": self.batch_size, "drop_last": self.drop_last}
         return {name: value for name, value in options.items() if value}
+
+
+@contextmanager
+def forking() -> Iterator[None]:
+    """Around a DataLoader's start. Python's default way would import the script again, and so train again."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(before, force=True)
 
 
 def taken_apart(name: str, loader: DataLoader, is_for_all: bool = True) -> Loader:

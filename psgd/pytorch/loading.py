@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, default_collate
 from psgd.core.sampling import Batch, Feed
 from psgd.pytorch.batches import Batches, fetched
 from psgd.pytorch.contents import Contents, copied_apart
-from psgd.pytorch.loaders import Drawn, Loader
+from psgd.pytorch.loaders import Drawn, Loader, forking
 from psgd.pytorch.problem import TorchProblem
 from psgd.pytorch.seeding import loading_seed, seeded
 
@@ -90,7 +90,11 @@ class ReadAhead:
         while number in self.expected:
             if self._loaded is None:
                 self._loaded = self._start()
-            found, batch = next(self._loaded)
+            try:
+                found, batch = next(self._loaded)
+            except BaseException:
+                self.close()  # or a second try would wait for ever for the batch that failed
+                raise
             self.expected.discard(found)
             if found == number:
                 return batch
@@ -112,9 +116,10 @@ class ReadAhead:
         processes: DataLoader = DataLoader(
             _Requested(self._source.for_a_process()), None, sampler=requests(), collate_fn=lambda batch: batch,  # type: ignore[arg-type]
             num_workers=loader.processes, prefetch_factor=loader.ahead // loader.processes, worker_init_fn=loader.init,
-            multiprocessing_context="fork", generator=torch.Generator(),
+            generator=torch.Generator(),
         )  # fmt: skip
-        return iter(processes)
+        with forking():
+            return iter(processes)
 
 
 class _Requested:

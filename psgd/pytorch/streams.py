@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from typing import Any
 
@@ -17,6 +17,7 @@ from psgd.core.sampling import Batch
 from psgd.core.streams import Bookmark
 from psgd.errors import InputError
 from psgd.options.declared import Options
+from psgd.pytorch.loaders import forking
 from psgd.pytorch.seeding import loading_seed, seeded
 from psgd.pytorch.tensors import map_leaves, to_arrays, to_tensor
 
@@ -36,11 +37,20 @@ def batches_of_stream(
     stream: Any, size: int, collate_fn: Callable[[Any], Any] | None, drop_last: bool = False
 ) -> Iterator[Batch]:
     """A DataLoader yields batches, and any other stream samples."""
-    if isinstance(stream, DataLoader) and stream.num_workers and stream.multiprocessing_context is None:
-        stream.multiprocessing_context = "fork"  # Python's default would import the script again, and so train again
+    with closing(_batches(stream, size, collate_fn, drop_last)) as batches:
+        while True:
+            with forking():  # a loop of the user's may start a DataLoader at any batch
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+
+def _batches(stream: Any, size: int, collate_fn: Callable[[Any], Any] | None, drop_last: bool) -> Generator[Batch]:
     if type(stream) is DataLoader and stream.batch_size:
-        counting, collate = copy.copy(stream), stream.collate_fn
-        counting.collate_fn = functools.partial(_with_count, collate)
+        counting = copy.copy(stream)
+        # Processes that the original has kept would collate without counting.
+        vars(counting).update(collate_fn=functools.partial(_with_count, stream.collate_fn), persistent_workers=False)
         yield from itertools.starmap(held, counting)
         return
     items = iter(stream)

@@ -163,3 +163,15 @@ class OneRanks(data.DistributedSampler):
 def test_what_a_sampler_rules_out_is_refused(settings, options, message):
     with pytest.raises(psgd.InputError, match=message):
         simulate(tally_problem(DataLoader(ROWS, **settings)), **options)
+
+
+@pytest.mark.timeout(30)
+def test_a_row_that_a_loaders_process_cannot_read_ends_an_evaluation():
+    class Corrupt(Noisy):
+        def __getitem__(self, row):
+            if row == 41:
+                raise OSError("a corrupt file")
+            return super().__getitem__(row)
+
+    with pytest.raises(OSError, match="a corrupt file"):
+        simulate(tally_problem(DataLoader(Corrupt(100), 10, num_workers=1)), workers=1)

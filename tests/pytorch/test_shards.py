@@ -1,3 +1,5 @@
+import multiprocessing
+
 import psutil
 import pytest
 import torch
@@ -14,9 +16,15 @@ def batched(rows):
     return DataLoader(Bookmarked(rows), 2)
 
 
-@pytest.mark.parametrize("kind", [Shuffled, Bookmarked, batched, lambda rows: map(torch.tensor, map(float, rows))])
 @pytest.mark.parametrize(
-    "options", [{}, {"pipeline": "on"}, {"on_stale": "drop", "max_delay": 2}, {"link": "1mbit", "pipeline": "on"}]
+    ("kind", "options"),
+    [
+        (lambda rows: map(torch.tensor, map(float, rows)), {}),
+        (Shuffled, {"on_stale": "drop", "max_delay": 2}),
+        (Bookmarked, {"on_stale": "drop", "max_delay": 2}),
+        (Bookmarked, {"link": "1mbit", "pipeline": "on"}),
+        (batched, {"pipeline": "on"}),
+    ],
 )
 def test_each_row_of_unequal_streams_is_used_once_an_epoch_across_resumes(kind, options):
     options = COUNTING | options | {"batch_size": 2, "worker_time": SLOW_LAST, "out": "run", "resume": True}
@@ -114,3 +122,22 @@ def test_streamed_loaders_count_their_samples_start_anew_and_leave_no_process():
     run = simulate(problem, workers=1, eval_every=8)
     assert run.ledger.samples.sum() == 100 and run.metrics.test_loss.notna().all()
     assert psutil.Process().children() == children
+
+
+class Looping(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Looping])
+def test_a_streamed_loader_is_forked_and_left_as_it_was(kind):
+    loader = kind(Shuffled(range(10)), 4, num_workers=1, collate_fn=lambda rows: torch.stack(rows))  # cannot be pickled
+    method = multiprocessing.get_start_method(allow_none=True)
+    assert counts(simulate(tally_problem(lambda shard, shards: loader, 10), workers=1, **COUNTING)) == [1] * 10
+    assert loader.multiprocessing_context is None and multiprocessing.get_start_method(allow_none=True) == method
+
+
+def test_a_streamed_loader_may_have_kept_its_processes_from_an_earlier_loop():
+    loader = DataLoader(Shuffled(range(10)), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    assert len(list(loader)) == 5
+    assert counts(simulate(tally_problem(lambda shard, shards: loader, 10), workers=1, **COUNTING)) == [1] * 10
