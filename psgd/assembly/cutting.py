@@ -92,8 +92,7 @@ def _tried(spec: Spec, cuts: str | None, **changes: Any) -> list[np.ndarray] | N
             server = build_server(spec)
             read.raw[:] = server.x.raw
             for part in getattr(server, "here", [server]) if spec.optimizer else ():
-                for group in part.stepper.optimizer.param_groups:  # a warm-up that is built already has set it to 0
-                    group["lr"] = group.get("initial_lr", group["lr"])
+                part.stepper.skip_warm_up()
             for version, scale in enumerate(_SCALES):
                 job, before = Job(version, version, version % options.workers, 0), server.x.values.copy()
                 result.values[:] = scale * slope * rng.standard_normal(len(slope), slope.dtype)

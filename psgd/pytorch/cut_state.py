@@ -43,11 +43,11 @@ class OptimizerCuts(StateCuts):
         return slots
 
     def piece_of(self, place: int, array: np.ndarray, part: int) -> np.ndarray:
-        """Of state that has its parameter's shape."""
+        """A copy, of state that has its parameter's shape."""
         if place >= len(self._slots):
             return moved_out(self._cuts.table_of(array, part))
         if (shape := self._shape(place, part)) == array.shape:
-            return array
+            return array.copy("K")
         flat = np.empty(array.size, array.dtype)
         if math.prod(shape):
             self._as_tensor(place, flat)[...] = array
@@ -68,7 +68,7 @@ class OptimizerCuts(StateCuts):
         def cut(place: int | None, entries: list[Any]) -> Any:
             def of_array(arrays: Sequence[np.ndarray]) -> np.ndarray:
                 is_like_it = place is not None and arrays[0].shape == self._shape(place, None)
-                return np.array(self.piece_of(place or 0, arrays[0], part) if is_like_it else arrays[0])
+                return self.piece_of(place or 0, arrays[0], part) if is_like_it else np.array(arrays[0])
 
             return zipped(of_array, entries) if self._has(place, part) else None
 

@@ -53,9 +53,8 @@ class TorchOptimizer(Rule):
         hooked: Hooked | None = None,
     ) -> None:
         self.hooked = hooked
-        self.cuts: OptimizerCuts | None = (
-            None  # if it steps only a part; set before `initial_state`, as are the next two
-        )
+        # These three are set before `initial_state`.
+        self.cuts: OptimizerCuts | None = None  # if it steps only a part
         self.steered_by: Overlap | None = None
         self.tables: dict[str, np.ndarray] = {}  # the server's, by name
         self._slots, self._build, self._users_own = slots, build, users_own
@@ -178,6 +177,11 @@ class TorchOptimizer(Rule):
 
     def own_lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
+
+    def skip_warm_up(self) -> None:
+        """For trial updates, which show nothing at the step size of 0 that a built scheduler may have left."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
 
     def evaluated_weights(self) -> np.ndarray | None:
         if not self._has_modes:

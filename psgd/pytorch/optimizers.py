@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -269,10 +270,29 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     own_groups = optimizer.state_dict()["param_groups"]
     kept = [{key: group[key] for key in group.keys() & {"capturable"}} for group in own_groups]
     groups = restored(own_groups, state["param_groups"])
-    optimizer.load_state_dict(state | {"param_groups": [a | b for a, b in zip(groups, kept, strict=False)]})
+    with _casting_state():
+        optimizer.load_state_dict(state | {"param_groups": [a | b for a, b in zip(groups, kept, strict=False)]})
+    _undo_lossy_casts(optimizer, state)
     fit_state(optimizer)
     attributes = restored_attributes(optimizer, _undeclared(optimizer), saved.get("attributes", {}))
     vars(optimizer).update(to_tensors(attributes))
+
+
+def _casting_state() -> AbstractContextManager[None]:
+    """Torch casts loaded state to its parameter's dtype, but is about to do so only on request."""
+    request = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return request(False) if request else nullcontext()
+
+
+def _undo_lossy_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Whole numbers, masks, and scalars such as NAdam's product of momenta, have a dtype of their own."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    for key, parameter in zip(keys, _parameters_of(optimizer), strict=False):
+        loaded = optimizer.state.get(parameter, {})
+        for name, value in saved.get("state", {}).get(key, {}).items():
+            is_cast = name != "step" and isinstance(value, torch.Tensor) and isinstance(loaded.get(name), torch.Tensor)
+            if is_cast and (not value.is_floating_point() or value.ndim == 0 < parameter.ndim):
+                loaded[name] = value.to(loaded[name].device)
 
 
 def fit_state(optimizer: Optimizer) -> None:
@@ -284,6 +304,8 @@ def fit_state(optimizer: Optimizer) -> None:
             if is_like_it and (value.ndim or value.dtype.itemsize == 2):  # a scalar in full precision may count steps
                 dtype = None if value.is_floating_point() else value.dtype
                 state[key] = torch.empty_like(parameter, dtype=dtype).copy_(value.to_dense())
+            elif isinstance(value, torch.Tensor) and value.ndim and value.dtype in (torch.float16, torch.bfloat16):
+                state[key] = value.to(parameter.dtype)  # such as Adafactor's factors
 
 
 def _fits(value: torch.Tensor, parameter: torch.Tensor) -> bool:

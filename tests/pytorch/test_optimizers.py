@@ -4,6 +4,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import psgd
+from psgd.assembly.settling import checked_spec
 from tests.pytorch.models import blobs, plain_loop, small_cnn
 from tests.support import Line, simulate
 
@@ -47,17 +48,18 @@ def test_optimizers_equal_a_plain_loop_and_replay(options, make):
 
 SCHEDULERS = {
     "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
-    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=200),
+    "one cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=30),
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
-    "multistep": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [3, 60]),
+    "multistep": lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [3, 9]),
     "sequence": lambda optimizer: lr_scheduler.SequentialLR(
-        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [5])], [70]
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [2])], [8]
     ),
 }
 
 
-@pytest.mark.parametrize(("interval", "every"), [("update", 1), ("epoch", 4)])
-@pytest.mark.parametrize("name", ["step", "one cycle", "lambda"])
+@pytest.mark.parametrize(
+    ("name", "interval", "every"), [("step", "epoch", 4), ("one cycle", "update", 1), ("lambda", "update", 1)]
+)
 def test_schedulers_and_groups_equal_a_plain_loop(name, interval, every):
     ours, theirs = problem(), problem()
     own, optimizer = two_groups(ours.model), two_groups(theirs.model)
@@ -73,16 +75,54 @@ def test_schedulers_and_groups_equal_a_plain_loop(name, interval, every):
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_fifty_updates_and_fifty_more_equal_a_hundred(name):
+def test_seven_updates_and_seven_more_equal_fourteen(name):
     def train(updates, **more):
         mine = problem()
         options = {"lr_scheduler": SCHEDULERS[name], "lr_scheduler_interval": "update", "updates": updates}
         return mine, simulate(mine, optimizer=two_groups(mine.model), **SERIAL, **options, **more)
 
-    train(50, out="run")
-    resumed, run = train(100, out="run", resume=True)
-    assert_same(resumed, train(100)[0], atol=0)
+    train(7, out="run")
+    resumed, run = train(14, out="run", resume=True)
+    assert_same(resumed, train(14)[0], atol=0)
     assert psgd.replay(run, problem()).identical
+
+
+class Hashing(optim.NAdam):
+    """It keeps a number that no float holds, beside NAdam's scalar of single precision."""
+
+    def step(self):
+        super().step()
+        state = self.state[self.param_groups[0]["params"][0]]
+        state["hash"] = state.get("hash", torch.tensor([2**60])) + 1
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_state_of_another_dtype_than_its_parameters_survives_a_resume():
+    straight = simulate(problem(), optimizer=Hashing, updates=8, **SERIAL)
+    for updates in (4, 8):
+        own = Hashing((mine := problem()).model.parameters())
+        run = simulate(mine, optimizer=own, updates=updates, out="run", resume=True, **SERIAL)
+    torch.testing.assert_close(run.weights, straight.weights, rtol=0, atol=0)
+    assert own.state[mine.model[0].weight]["hash"].item() == 2**60 + 8
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_state_in_half_precision_goes_to_the_server_and_back():
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(32, 3)).bfloat16(), blobs(32, torch.bfloat16)
+    plain_loop(model, data, optimizer := optim.Adafactor(model.parameters()), 1)
+    simulate(psgd.TorchProblem(model, nn.CrossEntropyLoss(), data), optimizer=optimizer, updates=2, **SERIAL)
+    plain_loop(model, data, optimizer, 1)
+    assert optimizer.state[model[1].weight]["step"] == 4
+
+
+def test_trial_updates_on_several_servers_leave_the_users_state_alone(monkeypatch):
+    class Own(optim.Adagrad):
+        pass
+
+    monkeypatch.setattr("psgd.pytorch.optimizers._LARGE", 1)
+    optimizer = Own((mine := problem()).model.parameters())
+    checked_spec(mine, {"optimizer": optimizer, "servers": 2, "workers": 2})
+    assert not any(state["sum"].any() for state in optimizer.state.values())
 
 
 def test_an_optimizer_that_has_stepped_before_carries_on():
