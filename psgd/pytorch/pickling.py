@@ -94,6 +94,8 @@ class TorchReducer:
             return torch.nn.Parameter, (obj.data, obj.requires_grad), (vars(obj), *hooks), None, None, _set_hooks
         if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_quantized or obj.is_meta:
             return NotImplemented
+        if obj.is_conj() or obj.is_neg():  # its storage holds other values
+            return NotImplemented
         storage = obj.untyped_storage()
         shared = self._storages.setdefault((storage.device, storage.data_ptr(), storage.nbytes()), _Storage(storage))
         shared.tensors += 1

@@ -79,6 +79,10 @@ def test_a_model_trains_as_in_a_plain_loop(make, optimizer, loss):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_a_conjugated_view_reaches_the_ranks_with_its_values():
+    assert pickle.loads(pickling.dumps(torch.tensor([1j]).conj())).tolist() == [-1j]
+
+
 def test_an_initialisation_from_the_first_batch_is_kept():
     class ActNorm(nn.Linear):
         ready = False
