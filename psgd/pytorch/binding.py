@@ -14,6 +14,7 @@ from psgd.errors import InputError
 from psgd.pytorch import private
 from psgd.pytorch.flat_model import DENSE, SPARSE, FlatModel
 from psgd.pytorch.staging import DeviceCopies
+from psgd.pytorch.tensors import noted_buffers
 
 CPU = torch.device("cpu")
 
@@ -27,7 +28,7 @@ def cutter(raw: np.ndarray) -> Callable[[slice], torch.Tensor]:
 def lent(model: nn.Module, strays: Iterable[torch.Tensor] = ()) -> Iterator[None]:
     """The model's own tensors and gradients are back afterwards, whatever was bound meanwhile."""
     tensors = [(tensor, tensor.data, tensor.grad) for tensor in (*model.parameters(), *model.buffers(), *strays)]
-    modules = [(module, dict(module._buffers)) for module in model.modules()]
+    restore_buffers = noted_buffers(model)
     try:
         for tensor, _, _ in tensors:
             tensor.grad = None
@@ -36,8 +37,7 @@ def lent(model: nn.Module, strays: Iterable[torch.Tensor] = ()) -> Iterator[None
         for tensor, data, grad in tensors:
             tensor.grad = None
             tensor.data, tensor.grad = data, grad
-        for module, buffers in modules:
-            module._buffers.update(buffers)
+        restore_buffers()
 
 
 class Binding:
@@ -64,9 +64,8 @@ class Binding:
         for parameter, view in pairs:
             parameter.data = view if parameter.dtype == view.dtype else torch.empty_like(view, dtype=parameter.dtype)
         for layer in flat.model.modules():
-            if isinstance(
-                layer, nn.RNNBase
-            ):  # cuDNN wants its weights in an order of its own, or repacks them each call
+            # cuDNN wants its weights in an order of its own, or repacks them each call.
+            if isinstance(layer, nn.RNNBase):
                 layer.flatten_parameters()
         self._uploads = [(p.data, view) for p, view in pairs if p.data_ptr() != view.data_ptr()]
         self._parameters = [(parameter, parameter.data, parameter.data_ptr()) for parameter in flat.parameters]

@@ -303,19 +303,16 @@ class TorchEngine(Engine):
 
     def _gains_by_fast_dropout(self) -> bool:
         """Its mode slows every other call, so it is entered only for a model whose trial batch uses it."""
-        if any(map(private.is_compiled, self._model.modules())):
+        if private.has_compiled_parts(self._model):
             return False
         kernels = FastDropout(threads=1)
-        # A job will meet an exception again, and report it.
-        with suppress(Exception), on_trial(self._model, self._options.seed), self._state.traceless():
-            batch = self._trial_batch(self.evaluation_batch)
-            with kernels:
-                self._loss(batch)
+        with suppress(Exception):  # a job will meet it again, and report it
+            self._try_forward(self.evaluation_batch, kernels)
         return kernels.was_used
 
     def _obstacle_to_graphs(self) -> str:
         obstacles = {
-            "it is compiled already": any(map(private.is_compiled, self._model.modules())),
+            "it is compiled already": private.has_compiled_parts(self._model),
             "it has sparse gradients": bool(sparse_weights(self._model)),
             "a parameter's gradient has a hook": any(map(private.has_gradient_hooks, self._state.flat.parameters)),
         }
@@ -327,25 +324,25 @@ class TorchEngine(Engine):
         if self.before_job:
             self.before_job(JobProgress(0, 0))
         self._binding.undo_pass()
-        unsaved = [(tensor, tensor.clone()) for tensor in self._state.unsaved_tensors().values()]
-        with self._state.traceless(), self._state.python_state_kept(), seeded(0):
-            yield
-        for tensor, before in unsaved:
-            if not tensor.equal(before):
-                tensor.copy_(before)
-        self._binding.undo_pass()
+        try:
+            with self._state.unsaved_state_kept(), seeded(0):
+                yield
+        finally:
+            self._binding.undo_pass()
 
     def _leaving_the_guards(self) -> AbstractContextManager[None]:
         """Around autograd. If a cache grew in Python, the graph would cease to hold, but on this worker alone."""
         return self._state.python_state_kept() if self._graph else nullcontext()
 
-    def _trial_batch(self, rows: int) -> Any:
-        return self._data.trial_batch(rows, self._options.seed)
+    def _try_forward(self, rows: int, kernels: AbstractContextManager[Any]) -> None:
+        with on_trial(self._model, self._options.seed), self._state.traceless():
+            batch = self._data.trial_batch(rows, self._options.seed)
+            with kernels:
+                self._loss(batch)
 
     def _error_on(self, rows: int) -> str | None:
         try:
-            with on_trial(self._model, self._options.seed), self._state.traceless():
-                self._loss(self._trial_batch(rows))
+            self._try_forward(rows, nullcontext())
         except Exception as error:
             return str(error).partition("\n")[0] or type(error).__name__
         return None

@@ -31,6 +31,11 @@ class Slot(NamedTuple):
         return flat[self.elements].as_strided(self.shape, self.strides)
 
 
+def vector_dtype(model: nn.Module) -> torch.dtype:
+    is_wide = any(parameter.dtype == torch.float64 for parameter in model.parameters() if parameter.requires_grad)
+    return torch.float64 if is_wide else torch.float32
+
+
 def convolution_weights(model: nn.Module) -> set[int]:
     convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d))
     return {id(weight) for module in convolutions for weight in module.parameters() if weight.ndim == 4}
@@ -51,7 +56,7 @@ class FlatModel:
         self.model = model
         if unfit := [name for name, parameter in named if not parameter.is_floating_point() or parameter.is_meta]:
             raise InputError(f"parameter {unfit[0]} must hold real numbers; it is complex, or on the meta device")
-        self.dtype = torch.float64 if any(p.dtype == torch.float64 for _, p in named) else torch.float32
+        self.dtype = vector_dtype(model)
         self.tables = {name: parameter for name, parameter in named if name in tables}
         named = [(name, parameter) for name, parameter in named if name not in tables]
         self.parameters = [parameter for _, parameter in named]

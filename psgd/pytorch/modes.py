@@ -13,7 +13,7 @@ from psgd.core.fingerprint import digest
 from psgd.errors import InputError
 from psgd.pytorch.flat_model import sparse_weights
 from psgd.pytorch.seeding import seeded
-from psgd.pytorch.tensors import to_arrays
+from psgd.pytorch.tensors import noted_buffers, to_arrays
 
 Modes = list[tuple[nn.Module, bool]]
 
@@ -49,15 +49,14 @@ def on_trial(model: nn.Module, seed: int, keep_buffers: Callable[[], bool] = lam
     """For a seeded pass in training mode, which leaves no trace in the generators or the buffers."""
     with seeded(seed), _gpus_generators_kept(model), torch.no_grad(), for_training(model):
         buffers = [(buffer, buffer.data) for buffer in model.buffers()]
-        slots = [(module, dict(module._buffers)) for module in model.modules()]
+        restore_buffers = noted_buffers(model)
         for buffer, data in buffers:
             buffer.data = data.clone()
         try:
             yield
         finally:
             if not keep_buffers():
-                for module, own in slots:
-                    module._buffers.update(own)
+                restore_buffers()
                 for buffer, data in buffers:
                     buffer.data = data
 

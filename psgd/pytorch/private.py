@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, fx, nn
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+def has_compiled_parts(model: nn.Module) -> bool:
+    return any(
+        hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+        for module in model.modules()
+    )
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

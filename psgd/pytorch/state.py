@@ -16,7 +16,7 @@ from psgd.pytorch.binding import cutter
 from psgd.pytorch.fixed_state import FixedState
 from psgd.pytorch.flat_model import FlatModel
 from psgd.pytorch.modes import in_modes
-from psgd.pytorch.tensors import plain_name, to_array, to_arrays, to_tensor
+from psgd.pytorch.tensors import noted_buffers, plain_name, to_array, to_arrays, to_tensor
 
 # The seed of each model's last run, and a digest of the weights that it left.
 _last_runs: weakref.WeakKeyDictionary[nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()
@@ -48,9 +48,9 @@ class TorchState(ModelState):
         self.model.load_state_dict(state)
 
     def unsaved(self) -> Weights:
-        return {name: to_array(tensor) for name, tensor in self.unsaved_tensors().items()}
+        return {name: to_array(tensor) for name, tensor in self._unsaved_tensors().items()}
 
-    def unsaved_tensors(self) -> dict[str, torch.Tensor]:
+    def _unsaved_tensors(self) -> dict[str, torch.Tensor]:
         """Buffers that are not persistent, and tensors that are plain attributes, such as random features."""
         tensors = {}
         for prefix, module in self.model.named_modules():
@@ -93,13 +93,25 @@ class TorchState(ModelState):
 
     @contextmanager
     def python_state_kept(self) -> Iterator[None]:
-        buffers = [(module._buffers, dict(module._buffers)) for module in self.model.modules()]
+        """Whatever a pass assigns to a module's attributes or buffers does not last."""
+        restore_buffers = noted_buffers(self.model)
         try:
             with attributes_kept(self.model.modules(), fresh_generators=False):
                 yield
         finally:
-            for own, before in buffers:
-                own.update(before)
+            restore_buffers()
+
+    @contextmanager
+    def unsaved_state_kept(self) -> Iterator[None]:
+        """As `traceless`, and it also undoes what a pass writes into a tensor that no read restores."""
+        tensors = [(tensor, tensor.clone()) for tensor in self._unsaved_tensors().values()]
+        try:
+            with self.traceless(), self.python_state_kept():
+                yield
+        finally:
+            for tensor, before in tensors:
+                if not tensor.equal(before):
+                    tensor.resize_as_(before).copy_(before)
 
     @contextmanager
     def showing(self) -> Iterator[None]:

@@ -16,11 +16,14 @@ from psgd.errors import InputError
 from psgd.options.declared import Options
 from psgd.options.resolution import obstacle_to_tables
 from psgd.pytorch import optimizers
-from psgd.pytorch.flat_model import sparse_weights
-from psgd.pytorch.private import has_gradient_hooks, is_compiled
+from psgd.pytorch.flat_model import sparse_weights, vector_dtype
+from psgd.pytorch.private import has_compiled_parts, has_gradient_hooks
 
 Group = dict[str, Any]
 _TRIAL_ROWS = 32
+_MOVES_OTHER_ROWS = (
+    "only SGD, Adagrad and SparseAdam, without momentum, weight decay or hooks, leave the other rows alone"
+)
 
 
 def _sgd(weight: nn.Parameter, group: Group, lr: float, state: dict[str, Any]) -> RowMethod:
@@ -58,8 +61,7 @@ def find_tables(
     model: nn.Module, options: Options, optimizer: Any, objective_with: Callable[[Collection[str]], Objective]
 ) -> tuple[list[str], dict[str, str]]:
     """The tables' names, and for each other sparse embedding the reason."""
-    weights = sparse_weights(model)
-    reasons = {name: _obstacle(model, name, weight, options, optimizer) for name, weight in weights.items()}
+    reasons = _obstacles(model, options, optimizer)
     if tables := [name for name, reason in reasons.items() if not reason]:
         lookups, error = _trial(objective_with(tables), options)
         reasons |= {tables[table]: "the model also reads it whole" for table in lookups.read_whole}
@@ -81,26 +83,41 @@ def _trial(objective: Objective, options: Options) -> tuple[Any, Exception | Non
     return lookups, None
 
 
-def _obstacle(model: nn.Module, name: str, weight: nn.Parameter, options: Options, optimizer: Any) -> str:
-    widest = torch.float64 if any(p.dtype == torch.float64 for p in model.parameters()) else torch.float32
-    if type(weight) is not nn.Parameter or weight.dtype != widest or not weight.numel() or len(name.split()) > 1:
-        return f"a table must be a plain parameter of {widest}"
-    if has_gradient_hooks(weight):
-        return "its gradient has a hook"
-    if any(map(is_compiled, model.modules())):
-        return "the model is compiled"
-    if name not in model.state_dict():
-        return "state_dict() does not have it under that name"
-    optimizer = optimizer or optimizers.by_name(options)([weight := nn.Parameter(torch.zeros(1))])
-    if optimizers.hooks_of(optimizer) or not all(
-        type(member) in ROW_METHODS and not moves_other_rows(as_scheduled)
-        for (member, group), as_scheduled in zip(
-            optimizers.groups_of(optimizer), _scheduled(optimizer, options), strict=True
-        )
-        if any(parameter is weight for parameter in group["params"])
-    ):
-        return "only SGD, Adagrad and SparseAdam, without momentum, weight decay or hooks, leave the other rows alone"
-    return obstacle_to_tables(options)
+def _obstacles(model: nn.Module, options: Options, optimizer: Any) -> dict[str, str]:
+    """For each sparse embedding the first that holds, or an empty text."""
+    if not (weights := sparse_weights(model)):
+        return {}
+    dtype, saved = vector_dtype(model), model.state_dict().keys()
+    is_compiled, by_options = has_compiled_parts(model), obstacle_to_tables(options)
+    stand_in = nn.Parameter(torch.zeros(1))  # for all parameters, which a named optimizer treats alike
+    optimizer = optimizer or optimizers.by_name(options)([stand_in])
+    has_hooks, stepped_whole = optimizers.hooks_of(optimizer), _stepped_whole(optimizer, options)
+
+    def obstacle(name: str, weight: nn.Parameter) -> str:
+        if type(weight) is not nn.Parameter or weight.dtype != dtype or not weight.numel() or len(name.split()) > 1:
+            return f"a table must be a plain parameter of {dtype}"
+        if has_gradient_hooks(weight):
+            return "its gradient has a hook"
+        if is_compiled:
+            return "the model is compiled"
+        if name not in saved:
+            return "state_dict() does not have it under that name"
+        if has_hooks or {id(weight), id(stand_in)} & stepped_whole:
+            return _MOVES_OTHER_ROWS
+        return by_options
+
+    return {name: obstacle(name, weight) for name, weight in weights.items()}
+
+
+def _stepped_whole(optimizer: optim.Optimizer, options: Options) -> set[int]:
+    """The ids of the parameters whose step may move a row that has no gradient."""
+    groups = zip(optimizers.groups_of(optimizer), _scheduled(optimizer, options), strict=True)
+    return {
+        id(parameter)
+        for (member, group), as_scheduled in groups
+        if type(member) not in ROW_METHODS or moves_other_rows(as_scheduled)
+        for parameter in group["params"]
+    }
 
 
 def _scheduled(optimizer: optim.Optimizer, options: Options) -> list[Group]:

@@ -76,6 +76,17 @@ def home_of(model: torch.nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
+def noted_buffers(model: torch.nn.Module) -> Callable[[], None]:
+    """What it returns gives each module back the buffers that it has now, if a pass has assigned others."""
+    noted = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+
+    def restore() -> None:
+        for own, before in noted:
+            own.update(before)
+
+    return restore
+
+
 def is_finite(tree: Any) -> bool:
     verdicts: list[bool] = []
     map_leaves(tree, torch.Tensor, lambda tensor: verdicts.append(bool(tensor.to_dense().isfinite().all())))

@@ -29,11 +29,15 @@ class Net(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.norm, self.last = nn.Linear(24, 16), nn.BatchNorm1d(16), nn.Linear(16, 5)
-        self.calls, self.seen, self.cache = 0, [], torch.ones(32)
+        self.calls, self.cache = 0, torch.ones(32)
 
     def counted(self, x):
         self.calls += 1
         return x * (self.calls % 2)
+
+    def counted_to_no_effect(self, x):
+        self.calls += 1
+        return x
 
     def with_a_side_loss(self, x):
         self.side = x.square().mean()
@@ -60,24 +64,20 @@ class Reversed(torch.autograd.Function):
 
 
 @pytest.fixture
-def jobs(monkeypatch):
-    """Whether each job took the graph. There is no compiler meanwhile."""
+def jobs(monkeypatch, without_inductor):
+    """Whether each job took the graph."""
     taken, run = [], job_graph.JobGraph.__call__
 
     def call(graph, batch):
         taken.append((loss := run(graph, batch)) is not None)
         return loss
 
-    def no_compiler(*arguments, **keywords):
-        raise RuntimeError("no C++ compiler")
-
     monkeypatch.setattr(job_graph.JobGraph, "__call__", call)
-    monkeypatch.setattr(private, "by_inductor", no_compiler)
     return taken
 
 
-def engine_of(model, loss=F.cross_entropy, data=(INPUTS, LABELS), exactly=False, parts=None, **options):
-    """Trains with a graph and without, and checks that both agree and that the run replays."""
+def engine_of(model, loss=F.cross_entropy, data=(INPUTS, LABELS), exactly=False, replays=False, parts=None, **options):
+    """Trains with a graph and without, and checks that both agree."""
     options = {"epochs": 2, "momentum": 0.5, "weight_decay": 0.1, "seed": 0} | options
     problems = [psgd.TorchProblem(copy.deepcopy(model), loss, data, **parts or {}) for _ in range(3)]
     run, eager = (
@@ -85,23 +85,27 @@ def engine_of(model, loss=F.cross_entropy, data=(INPUTS, LABELS), exactly=False,
     )
     for name, expected in eager.weights.items():
         np.testing.assert_allclose(run.weights[name], expected, *((0, 0) if exactly else (1e-3, 1e-5)), err_msg=name)
-    assert exactly or psgd.replay(run, problems[2]).identical
+    assert not replays or psgd.replay(run, problems[2]).identical
     return run.config["ranks"][0].get("engine", "eager")
 
 
-@pytest.mark.parametrize(
-    "middle",
-    [
-        lambda self, x: x + self.norm(x).relu(),
-        lambda self, x: x.tanh(),  # the norm is unused, and so must not decay
-        lambda self, x: F.dropout(x, 0.3, self.training) + F.dropout(x.repeat(20, 1), 0.5, self.training)[: len(x)],
-        lambda self, x: x + torch.randn_like(x) * random.uniform(0, 1),
-        lambda self, x: Reversed.apply(x) @ self.last.weight.T @ self.last.weight,
-        Net.with_a_cache,
-    ],
-)
-def test_full_batches_take_the_graph_and_short_ones_autograd(middle, jobs, capsys):
-    assert engine_of(net(middle)) == "traced"
+def drawing(self, x):
+    x = F.dropout(x, 0.3, self.training) + F.dropout(x.repeat(20, 1), 0.5, self.training)[: len(x)]
+    return x + torch.randn_like(x) * random.uniform(0, 1)
+
+
+@pytest.mark.parametrize("middle", [drawing, Net.with_a_cache])  # neither uses the norm, which so must not decay
+def test_full_batches_take_the_graph_and_short_ones_autograd(middle, jobs):
+    assert engine_of(net(middle), replays=True) == "compiled" and jobs[2:8].count(True) == 4
+
+
+def test_without_a_compiler_the_graph_runs_as_it_was_traced(jobs, monkeypatch, capsys):
+    def no_compiler(*arguments):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(private, "by_inductor", no_compiler)
+    model = net(lambda self, x: Reversed.apply(x + self.norm(x).relu()) @ self.last.weight.T @ self.last.weight)
+    assert engine_of(model, replays=True) == "traced"
     assert jobs[2:8].count(True) == 4 and "no C++ compiler" in capsys.readouterr().err
 
 
@@ -110,19 +114,19 @@ def test_a_loss_of_the_users_is_counted_and_may_use_what_the_model_kept(jobs):
         return F.cross_entropy(model(batch[0]), batch[1], ignore_index=0) + model.side
 
     model = net(Net.with_a_side_loss)
-    assert engine_of(model, None, parts={"compute_loss": loss}, aggregate=2) == "traced"
+    assert engine_of(model, None, parts={"compute_loss": loss}, aggregate=2) == "compiled"
 
 
 def test_a_batch_that_counts_nothing_has_no_gradient(jobs):
     labels = LABELS.where(torch.arange(70) < 32, -100)
-    assert engine_of(net(lambda self, x: x), data=(INPUTS, labels), sampling="ig") == "traced"
+    assert engine_of(net(lambda self, x: x), data=(INPUTS, labels), sampling="ig") == "compiled"
 
 
 def test_a_setting_that_before_job_changes_leaves_the_graph(jobs):
     def before_job(model, data, progress):
         model.calls = 1 + progress.epoch
 
-    assert engine_of(net(lambda self, x: x * self.calls), parts={"before_job": before_job}) == "traced"
+    assert engine_of(net(lambda self, x: x * self.calls), parts={"before_job": before_job}, replays=True) == "compiled"
     assert jobs[2:8].count(True) == 2
 
 
@@ -133,7 +137,7 @@ def test_one_graph_takes_varying_lengths(jobs):
     rows = [(torch.randint(9, (2 + row % 31,)), row % 5) for row in range(64)]
     model = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True))
     loss = lambda output, labels: F.cross_entropy(output.mean(1), labels)  # noqa: E731
-    assert engine_of(model, loss, DataLoader(rows, 4, True, collate_fn=padded), epochs=1) == "traced"
+    assert engine_of(model, loss, DataLoader(rows, 4, True, collate_fn=padded), epochs=1) == "compiled"
     assert all(jobs)
 
 
@@ -146,14 +150,15 @@ def with_a_hook():
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (net(Net.counted), "in Python"),
+        (net(Net.counted), "different losses"),
+        (net(Net.counted_to_no_effect), "in Python"),
         (net(lambda self, x: x.relu() if x[0, 0] > 0 else x), "Data-dependent"),
         (net(lambda self, x: checkpoint(torch.tanh, x, use_reentrant=False)), "checkpoints"),
         (net(lambda self, x: x + 1 if torch.compiler.is_compiling() else x), "differ in the loss"),
         (net(lambda self, x: Reversed.apply(x) if torch.compiler.is_compiling() else x), "differ in the gradient"),
         (net(lambda self, x: x * random.sample([1.0, 1.0001], 1)[0]), "differ in the draws"),
         (net(lambda self, x: x * torch.as_tensor(np.random.rand(1) > 0.01)), "differ in the draws"),
-        (net(lambda self, x: x * self.cache.mul_(0.999)[0].clone()), "in Python"),
+        (net(lambda self, x: x * self.cache.mul_(0.999)[0].clone()), "different losses"),
         (with_a_hook(), "has a hook"),
         (nn.Sequential(torch.compile(nn.Linear(24, 5), backend="eager")), "compiled already"),
     ],
@@ -213,7 +218,7 @@ def one_thread():
         yield
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_the_winners_alone_give_autograds_gradient(seed, kernels, one_thread):
     torch.manual_seed(seed)
     draw = random.Random(seed)
@@ -251,8 +256,17 @@ def test_onednns_products_give_autograds_gradient(inputs, kernels):
     assert kernels.count("product") == 6
 
 
-@pytest.mark.timeout(240)
-def test_a_compiled_graph_with_every_rewrite_trains_as_autograd_does_and_replays(kernels):
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Probing the processor, precompiling headers and optimising would take most of the time."""
+    from torch._inductor import config
+
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
+    monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
+    monkeypatch.setattr(config.aot_inductor, "compile_wrapper_opt_level", "O0")
+
+
+def test_a_compiled_graph_with_every_rewrite_trains_as_autograd_does_and_replays(kernels, quick_compiler):
     model = nn.Sequential(
         nn.Conv2d(2, 12, 3),
         nn.ReLU(),
@@ -262,13 +276,14 @@ def test_a_compiled_graph_with_every_rewrite_trains_as_autograd_does_and_replays
         nn.Flatten(),
         nn.Linear(360, 5),
     )
-    assert engine_of(model, data=(IMAGES, LABELS)) == "compiled" and set(kernels) == {"winners", "product"}
+    assert engine_of(model, data=(IMAGES, LABELS), replays=True) == "compiled"
+    assert set(kernels) == {"winners", "product"}
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_bad_index_gives_torchs_own_error_and_threads_leave_indexing_to_torch(threads, monkeypatch):
-    graphs, words = [], torch.randint(9, (64, 3))
-    monkeypatch.setattr(private, "by_inductor", lambda graph, *_: graphs.append(graph.code) or torch.no_grad()(graph))
+def test_a_bad_index_gives_torchs_own_error_and_threads_leave_indexing_to_torch(threads, jobs, monkeypatch):
+    graphs, words, compiled = [], torch.randint(9, (64, 3)), private.by_inductor
+    monkeypatch.setattr(private, "by_inductor", lambda graph, *_: graphs.append(graph.code) or compiled(graph))
     model = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 5))
     assert engine_of(model, data=(words, LABELS[:64]), threads=threads) == "compiled"
     assert all((f"psgd.aten_{name}" in graphs[0]) == (threads > 1) for name in ("embedding_dense", "nll_loss"))

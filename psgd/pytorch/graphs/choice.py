@@ -47,12 +47,11 @@ class Trials(Protocol):
 
 def chosen_graph(trials: Trials, kind: str, is_proven: bool, must_pay: bool) -> tuple[JobGraph | None, Choice]:
     """The best, from `kind` down. One that `is_proven` has been held against autograd before."""
-    why = ""
+    if why := "" if is_proven else _why_autograd_does_not_repeat(trials):
+        return None, Choice(EAGER, why)
     for each in (COMPILED, TRACED)[kind == TRACED :]:
         graph = trials.new_graph(each)
         try:
-            if not is_proven:
-                _check_that_it_repeats(trials)
             with _quietly():
                 graph.capture(_with_varying_sizes([trials.trial_batch(n) for n in range(_TRIAL_BATCHES)]))
             if not is_proven:
@@ -93,10 +92,14 @@ def _with_varying_sizes(batches: list[Any]) -> Any:
     return batches[0]
 
 
-def _check_that_it_repeats(trials: Trials) -> None:
-    first, second = (trials.trial_job(None, trials.trial_batch(0)) for _ in range(2))
-    if first and second and math.isfinite(first.loss) and first.loss != second.loss:
-        raise Untraceable("its forward pass changes something in Python that it also reads")
+def _why_autograd_does_not_repeat(trials: Trials) -> str:
+    """No graph could then be held against it."""
+    try:
+        first, second = (trials.trial_job(None, trials.trial_batch(0)) for _ in range(2))
+    except Exception as error:  # a job will meet it again, and report it
+        return _cause(error)
+    differ = first and second and math.isfinite(first.loss) and first.loss != second.loss
+    return "two passes over one batch, under one seed, give different losses" if differ else ""
 
 
 def _check(trials: Trials, graph: JobGraph) -> None:
