@@ -17,6 +17,14 @@ BUILT_IN = {
 }
 
 
+class NumpyProblem:
+    """What the built-in ones declare alike. `psgd.Problem` says what each means."""
+
+    uses_global_generators = False
+    evaluation_batch = 4096
+    lr_delay: int | None = 31  # a step of 0.04 / L is stable up to a fixed delay of 38
+
+
 def check_fits_in_memory(cause: str, nbytes: int) -> None:
     """Refuse a generated problem that this host cannot hold, before any of it is made."""
     import psutil  # `psgd --help` imports this module

@@ -9,14 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from psgd.problems import NumpyProblem
 from psgd.problems.dense_net import DenseNet
 
 
-class Digits:
+class Digits(NumpyProblem):
     """A 64-64-10 tanh network under cross-entropy. Every fifth image is kept for the test."""
 
     defaults: ClassVar[dict[str, Any]] = {"algorithm": "auto", "batch_size": 32, "lr": 0.2, "epochs": 40}
-    uses_global_generators, evaluation_batch = False, 4096
+    lr_delay = None
 
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
         images, test = (images / 8 - 0.6).astype(np.float32), np.arange(len(images)) % 5 == 0

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from psgd.problems import NumpyProblem
 
-class KlExample(ABC):
+
+class KlExample(NumpyProblem, ABC):
     """The infimum is 0 in each."""
 
     samples = 1
-    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
     start: ClassVar[float]
     smoothness: ClassVar[float]
     minimiser: ClassVar[float | None] = None

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from psgd.errors import InputError
+from psgd.problems import NumpyProblem
 from psgd.theorems.eigenvalues import by_power_iteration
 
 _BATCH_SIZE = 32
@@ -21,14 +22,13 @@ class Rows(NamedTuple):
     labels: np.ndarray
 
 
-class LinearModel(ABC):
+class LinearModel(NumpyProblem, ABC):
     """f_i(x) = loss(a_i·x, label_i) + penalty(x), with no intercept, from x = 0.
 
     `loss_gradient` is the loss's derivative by the prediction. It and `penalty_gradient` are elementwise, and take
     arrays or scalars, so that a compiled per-sample loop can call the same functions.
     """
 
-    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
     loss_gradient: Callable[[Any, Any], Any]
     penalty_gradient: Callable[[Any], Any]
     loss_curvature: ClassVar[float]  # the largest second derivative by the prediction

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from psgd.problems import check_fits_in_memory
+from psgd.problems import NumpyProblem, check_fits_in_memory
 
 
-class Quadratic:
+class Quadratic(NumpyProblem):
     """f(x) = Σ eigenvalues[j] x[j]² / 2 from x = 1, with the eigenvalues 1/d, 2/d, …, 1.
 
     One sample's gradient has Gaussian noise of standard deviation `noise` in each coordinate. The rows hold
@@ -16,7 +16,6 @@ class Quadratic:
     """
 
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 1, "lr": 0.04, "epochs": 10}
-    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
 
     def __init__(self, dimension: int, noise: float, samples: int) -> None:
         check_fits_in_memory(f"--dimension {dimension}", 8 * dimension)

@@ -5,18 +5,17 @@ from typing import Any, ClassVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from psgd.problems import check_fits_in_memory
+from psgd.problems import NumpyProblem, check_fits_in_memory
 from psgd.problems.dense_net import DenseNet
 
 WIDTHS = (400, 100, 50, 20, 10)
 _ROWS_AT_ONCE = 4096
 
 
-class SyntheticMlp:
+class SyntheticMlp(NumpyProblem):
     """Gaussian inputs and teacher weights, tanh, and the mean squared error. The data ignores the run's seed."""
 
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "lr": 0.1, "epochs": 1}
-    uses_global_generators, evaluation_batch, lr_delay = False, 4096, 31
 
     def __init__(self, samples: int, noise: float) -> None:
         check_fits_in_memory(f"--samples {samples}", 4 * samples * (WIDTHS[0] + WIDTHS[-1]))
