@@ -15,20 +15,21 @@ from psgd.analysis.sweeps.settings import settings_of
 from psgd.analysis.theory.guides import Rebuilder
 from tests.support import ROOT, run_command
 
+pytestmark = pytest.mark.usefixtures("without_pool")
 QUADRATIC = {"problem": "quadratic", "dimension": 2, "noise": 0, "simulate": True, "updates": 400, "eval_every": 10}
 
 
 def swept(out="out", **settings):
-    return psgd.sweep(QUADRATIC, out, processes=1, quiet=True, **settings)
+    return psgd.sweep(QUADRATIC, out, quiet=True, **settings)
 
 
-def test_the_script_finds_the_checkouts_psgd_and_a_serial_run():
+def test_the_script_finds_the_checkouts_psgd_and_crosses_delays_with_step_sizes():
     shutil.copytree(ROOT / "launch", "a checkout/launch")
     Path("bin").mkdir()
     for program in ("bash", "dirname", "date"):
         Path("bin", program).symlink_to(shutil.which(program))
     words = ["a checkout/launch/delay-sweep.sh", "kl-square", "--out", "out", "--updates", "40", "--processes", "1"]
-    words += ["--delays", "0,2", "--lrs", "0.01,0.02", "--seeds", "0"]
+    words += ["--delays", "0,2", "--lrs=0.01,0.02", "--seeds", "0"]
     absent = run_command(words, PATH=str(Path("bin").absolute()))
     assert absent.status == 2 and "there is no psgd" in absent.stderr
     Path("a checkout/.venv").symlink_to(sys.prefix)
@@ -37,7 +38,10 @@ def test_the_script_finds_the_checkouts_psgd_and_a_serial_run():
     serial = pd.read_csv("out/speedups.csv").iloc[0]
     assert (serial.setting, serial.workers, serial.time_speedup) == ("delay=fixed:0", 1, 1)
     assert serial.seconds == pytest.approx(serial.updates)
-    assert pd.read_csv("out/results.csv").train_seconds.tolist() == pytest.approx([40, 40, 40 / 3, 40 / 3])
+    results = pd.read_csv("out/results.csv")
+    assert results[["delay", "lr"]].values.tolist() == [[f"fixed:{n}", lr] for n in (0, 2) for lr in (0.01, 0.02)]
+    assert results.train_seconds.tolist() == pytest.approx([40, 40, 40 / 3, 40 / 3])
+    assert Path("out/figures/delay-map.pdf").exists()
 
 
 @pytest.mark.parametrize(("delay", "aggregate", "workers"), [("fixed:4", 1, 5), ("uniform:8", 1, 5), ("fixed:2", 3, 7)])
@@ -57,9 +61,16 @@ def test_a_bound_of_0_stands_in_for_a_missing_serial_run():
     assert alone.time_speedup.tolist() == pytest.approx([1, 4], rel=0.05)
 
 
-@pytest.mark.parametrize("delays", [2, 20])
-def test_each_square_of_the_map_shows_its_loss_and_no_numbers_overlap(delays):
-    sweep = swept(updates=40, grid={"delay": [f"fixed:{n}" for n in range(delays)], "lr": [0.3, 2.5, 1e30]})
+@pytest.mark.parametrize(("local_steps", "is_drawn"), [(1, True), (4, False)])
+def test_the_map_has_a_stability_limit_only_for_the_plain_update(local_steps, is_drawn):
+    grid = {"workers": [1, 2], "lr": [0.1, 0.2]}
+    sweep = swept(algorithm="con", local_steps=local_steps, updates=5, grid=grid)
+    (picture,) = delay_map_pictures(settings_of(sweep.cells), Rebuilder())
+    assert ("largest stable step" in picture.caption) == is_drawn
+
+
+def test_each_square_of_the_map_shows_its_loss_and_no_numbers_overlap():
+    sweep = swept(updates=40, grid={"delay": [f"fixed:{n}" for n in range(20)], "lr": [0.3, 2.5, 1e30]})
     with styled():
         (picture,) = delay_map_pictures(settings_of(sweep.cells), Rebuilder())
         picture.figure.draw_without_rendering()

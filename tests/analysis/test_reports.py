@@ -15,7 +15,10 @@ from psgd.analysis.reports.run_figures import draw_delays, run_pictures
 from psgd.cli import main
 from tests.support import Line, simulate
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning"),
+    pytest.mark.usefixtures("without_pool"),
+]
 
 
 def figures_in(path):
@@ -60,11 +63,12 @@ def test_a_diverged_run_says_so():
     assert "Status diverged" in path.read_text() and "loss" in figures_in(path)
 
 
+@pytest.mark.usefixtures("without_drawing")
 def test_a_run_that_worsened_is_not_just_called_finished(capsys):
     Path("s.toml").write_text(
         'problem = "kl-square"\nsimulate = true\nworkers = 1\nupdates = 20\ngrid.lr = [0.1, 0.2, 0.3]'
     )
-    run = psgd.sweep("s.toml", "out", processes=1, quiet=True).runs[2]
+    run = psgd.sweep("s.toml", "out", quiet=True).runs[2]
     reason = "the loss rose from 2.4 to 85"
     run.folder.summary.write_text(json.dumps({"worsened": True, "reason": reason} | run.summary))
     assert main(["sweep", "s.toml", "--out", "out", "--report"]) == 0
@@ -74,7 +78,7 @@ def test_a_run_that_worsened_is_not_just_called_finished(capsys):
     assert rows.reason[2] == reason
     page = Path("out/report.html").read_text()
     assert "<dt>worsened</dt><dd>1</dd>" in page and "<td>worsened</td>" in page and reason in page
-    assert "lr=0.3 (1 of 1 worsened)" in figures_in(Path("out/report.html"))["loss"]
+    assert "[lr=0.3 (1 of 1 worsened)]" in page
     assert f"Status finished, but worsened: {reason}" in psgd.report(run.path).read_text()
     assert f"The run worsened: {reason}." in psgd.theory(run.path)["notes"]
     # It passed the target first, but it is no step size to recommend.

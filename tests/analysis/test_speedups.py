@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import psgd
+from psgd.analysis.reports.curves import loss_picture
+from psgd.analysis.sweeps.settings import settings_of
 from psgd.analysis.sweeps.speedups import common_target, speedup_table
 from psgd.analysis.sweeps.targets import Target
 from psgd.options.declared import Options
@@ -21,7 +23,7 @@ def cell(workers, lr, crossing, seed=0, status="finished", variant="", **more):
     given = {"problem": "line", "workers": workers, "lr": lr, "seed": seed, **more}
     return SimpleNamespace(
         variant=variant, given=given, options=Options().record() | given, status=status, outcome=status,
-        summary={"max_delay_seen": workers - 1},
+        summary={"max_delay_seen": workers - 1, "epochs": 20},
         run=SimpleNamespace(metrics=pd.DataFrame(metrics | {"loss": 1 - versions / crossing / 2})),
     )  # fmt: skip
 
@@ -83,7 +85,24 @@ def test_files_of_one_name_in_two_folders_stay_two_series():
 
 def test_accuracy_is_reached_from_below():
     metrics = pd.DataFrame({"version": [0, 10], "epoch": [0, 1], "seconds": [0, 4], "test_accuracy": [0.1, 0.9]})
-    assert Target("test_accuracy", 0.7).cost(metrics) == pytest.approx((0.75, 7.5, 3))
+    assert Target("test_accuracy", 0.7).cost(metrics.assign(work=[0, 8])) == pytest.approx((6, 0.75, 7.5, 3))
+
+
+@pytest.mark.usefixtures("without_pool")
+def test_the_work_on_a_stream_is_its_rows_even_within_the_first_pass():
+    import torch
+
+    def endless(shard, shards):
+        while True:
+            yield torch.ones(1), torch.full([1], 5.0)
+
+    problem = psgd.TorchProblem(torch.nn.Linear(1, 1), torch.nn.MSELoss(), endless)
+    options = {"algorithm": "sync", "batch_size": 2, "updates": 20, "eval_every": 5, "eval_samples": 4, "lr": 0.05}
+    sweep = psgd.sweep(problem, "out", grid={"workers": [1, 2]}, simulate=True, quiet=True, **options)
+    # All rows are alike, so a second worker doubles the work and gains nothing.
+    assert sweep.speedups(loss=1).iteration_speedup.tolist() == pytest.approx([1, 1])
+    axes = loss_picture(settings_of(sweep.cells)).figure.axes[0]
+    assert (axes.get_xlabel(), [line.get_xdata()[-1] for line in axes.lines]) == ("rows", [40, 80])
 
 
 def test_a_figure_that_no_cell_has_is_no_target():

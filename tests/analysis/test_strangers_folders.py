@@ -11,8 +11,9 @@ import psgd
 from psgd.analysis.theory.guides import exact_curvature
 from psgd.cli import main
 from psgd.problems import BUILT_IN
-from tests.analysis.test_reports import figures_in
 from tests.support import simulate
+
+pytestmark = pytest.mark.usefixtures("without_pool", "without_drawing")
 
 CODE = """
 import pathlib, psgd
@@ -49,11 +50,11 @@ def handed_over():
 
 def swept(head):
     Path("s.toml").write_text(head + MAP)
-    assert main(["sweep", "s.toml", "--out", "out", "--processes", "1", "--report", "--quiet"]) == 0
+    assert main(["sweep", "s.toml", "--out", "out", "--report", "--quiet"]) == 0
 
 
 def limits_drawn():
-    return figures_in(Path("out/report.html"))["delay-map"].count("stability limit")
+    return Path("out/report.html").read_text().count("[stability limit]")
 
 
 @pytest.mark.parametrize("name", ["theirs.py:Own", "theirs:Own"])
@@ -63,11 +64,11 @@ def test_a_runs_problem_runs_only_when_it_is_given(name, capsys):
     assert main(["report", "run"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
     assert "--problem" in line and line.endswith(name)
-    assert "--problem" in Path("run/report.html").read_text() and not Path("run/figures/theory.pdf").exists()
+    assert "--problem" in (page := Path("run/report.html").read_text()) and "theory.pdf" not in page
     assert main(["theory", "run"]) == 2 and "--problem" in capsys.readouterr().err
     assert not RAN.exists()
     assert main(["report", "run", "--problem", name]) == 0 and main(["theory", "run", "--problem", name]) == 0
-    assert Path("run/figures/theory.pdf").exists() and not capsys.readouterr().err
+    assert "theory.pdf" in Path("run/report.html").read_text() and not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("rule", ["theirs.py:Gentle", "theirs:Gentle"])
@@ -106,7 +107,7 @@ def test_sweeping_into_a_folder_trusts_the_file_and_not_the_folder():
 
 def test_of_several_problems_the_one_given_serves_only_its_own_cells():
     Path("s.toml").write_text(MAP + 'problem = ["theirs.py:Own", "theirs.py:Other"]')
-    psgd.sweep("s.toml", "out", processes=1, quiet=True)
+    psgd.sweep("s.toml", "out", quiet=True)
     assert "theirs.py:Other" in psgd.report("out", problem="theirs.py:Own").read_text().partition("leaves out")[2]
     assert limits_drawn() == 1
     with pytest.raises(psgd.InputError, match="several problems"):

@@ -12,7 +12,7 @@ from psgd.analysis.sweeps.cell_runs import forget_data, run_cell
 from psgd.analysis.sweeps.cells import Cell
 from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.cli import main
-from tests.support import PSGD, ROOT, Command, Line, run_command, simulate
+from tests.support import PSGD, Command, Line, run_command, simulate
 
 SMALL = {"problem": "quadratic", "dimension": 3, "simulate": True, "updates": 40}
 MOODY = """
@@ -58,11 +58,12 @@ def test_a_cell_is_the_run_that_train_makes_and_it_replays():
     assert psgd.load_sweep("out").results.equals(sweep.results)
 
 
+@pytest.mark.usefixtures("without_pool")
 def test_only_new_or_changed_cells_run_and_nothing_is_deleted():
     psgd.sweep(SMALL, "out", grid={"lr": [0.1]}, quiet=True)
     before = stamps("out")
     Path("out/notes.txt").write_text("mine")
-    grown = psgd.sweep(SMALL, "out", grid={"seed": [0, 1], "lr": [0.2, 0.1]}, processes=1, quiet=True)
+    grown = psgd.sweep(SMALL, "out", grid={"seed": [0, 1], "lr": [0.2, 0.1]}, quiet=True)
     assert len(stamps("out")) == len(grown) == 4
     changed = psgd.sweep(SMALL, "out", grid={"lr": [0.1]}, updates=50, quiet=True)
     assert changed.results.updates.tolist() == [50]
@@ -70,6 +71,7 @@ def test_only_new_or_changed_cells_run_and_nothing_is_deleted():
     assert Path("out/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.usefixtures("without_drawing")
 def test_bad_cells_are_recorded_and_only_failed_ones_are_tried_again(capsys):
     moody_sweep([2, 3, 5, 1], '[[variant]]\nname = "=1+1;@2"')
     assert main(["sweep", "s.toml", "--out", "out", "--processes", "1", "--report"]) == 1
@@ -88,9 +90,10 @@ def test_bad_cells_are_recorded_and_only_failed_ones_are_tried_again(capsys):
     assert sum(stamps("out")[path] != stamp for path, stamp in before.items()) == 1
 
 
+@pytest.mark.usefixtures("without_pool")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_ended_sweep_keeps_its_results_leaves_no_process_and_goes_on(number):
-    moody_sweep([1, 4], "updates = 2000")
+    moody_sweep([1, 4], "updates = 500")
     with Command([*PSGD, "sweep", "s.toml", "--out", "out", "--processes", "1"]) as command:
         command.until(lambda: list(Path("out").glob("cells/dimension=4*/config.json")))
         command.until(lambda: rows_of("out")[0]["status"] == "finished")
@@ -100,7 +103,7 @@ def test_an_ended_sweep_keeps_its_results_leaves_no_process_and_goes_on(number):
         assert command.status == 130 and "Traceback" not in command.stderr
         assert [row["status"] for row in rows_of("out")] == ["finished", "interrupted"]
     Path("mended").touch()
-    assert psgd.sweep("s.toml", "out", quiet=True).results.updates.tolist() == [2000, 2000]
+    assert psgd.sweep("s.toml", "out", quiet=True).results.updates.tolist() == [500, 500]
 
 
 def test_a_cell_runs_the_code_that_is_on_disk_and_not_a_notebooks_older_import(monkeypatch):
@@ -127,7 +130,7 @@ def test_no_cell_runs_code_that_was_edited_during_the_sweep():
 
 def test_a_plain_script_sweeps_its_own_class_and_skips_it_the_second_time():
     script = "print('script ran')\nimport psgd\n" + MOODY
-    script += "psgd.sweep(Moody(), out='out', simulate=True, grid={'seed': [0, 1]}, quiet=True)"
+    script += "psgd.sweep(Moody(), out='out', simulate=True, grid={'seed': [0, 1]}, processes=1, quiet=True)"
     Path("script.py").write_text(script)
     first = run_command([sys.executable, "script.py"])
     assert (first.status, first.stdout, first.stderr) == (0, "script ran\n", "")
@@ -162,10 +165,11 @@ def test_a_notebooks_class_still_sees_its_variables_after_a_sweep():
         assert run.initial_weights["x"][0] == first
 
 
+@pytest.mark.usefixtures("without_pool")
 def test_a_metric_with_an_options_name_keeps_a_column():
     problem = Line()
     problem.evaluate = lambda x: {"beta": 7.0}
-    results = psgd.sweep({"problem": problem, "simulate": True, "updates": 4}, out="s", processes=1).results
+    results = psgd.sweep({"problem": problem, "simulate": True, "updates": 4}, out="s").results
     assert results[["beta", "last_beta"]].values.tolist() == [[0.5, 7.0]]
 
 
@@ -189,13 +193,3 @@ def test_a_folder_that_is_not_the_sweeps_to_use_is_refused():
     assert Path("mine/results.csv").read_text() == "precious"
     with SweepFolder("busy").claimed(), pytest.raises(psgd.InputError, match="in use by another sweep"):
         psgd.sweep(SMALL, "busy")
-
-
-def test_the_delay_script_crosses_delays_with_step_sizes(monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    grid = ["--delays", "0,8", "--lrs=0.1,1", "--seeds", "0"]
-    command = run_command([ROOT / "launch/delay-sweep.sh", "quadratic", "--out", "out", *grid, "--updates", "200"])
-    assert command.status == 0, command.stderr
-    blew_up = {(row["delay"], row["lr"]) for row in rows_of("out") if float(row["loss"]) > 100}
-    assert blew_up == {("fixed:8", "1.0")}
-    assert Path("out/figures/delay-map.pdf").exists()

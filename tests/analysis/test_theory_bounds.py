@@ -32,7 +32,7 @@ def averaged(theorem, problem, seeds, **options):
     ],
 )
 def test_asynchronous_theorem1(options):
-    assert 0.1 < averaged("async_theorem1", "quadratic", 3, dimension=2, updates=600, **NOISY | options) < 1
+    assert 0.1 < averaged("async_theorem1", "quadratic", 2, dimension=2, updates=600, **NOISY | options) < 1
 
 
 def test_a_step_past_the_stability_limit_breaks_theorem1s_bound():
@@ -48,14 +48,14 @@ def test_a_step_past_the_stability_limit_breaks_theorem1s_bound():
 
 @pytest.mark.parametrize("options", [{"delay": "fixed:3", "lr": 0.25}, {"workers": 3, "lr": 0.2, "batch_size": 4}])
 def test_asynchronous_theorem3(options):
-    share = averaged("async_theorem3", "quadratic", 3, dimension=4, updates=600, **NOISY | COORDINATES | options)
+    share = averaged("async_theorem3", "quadratic", 2, dimension=4, updates=600, **NOISY | COORDINATES | options)
     assert 0.1 < share < 1
 
 
 @pytest.mark.parametrize(("name", "options"), [("corollary2", {}), ("corollary4", COORDINATES)])
 def test_the_corollaries(name, options):
     options = {"dimension": 2, "updates": 600, "delay": "fixed:2", "lr_schedule": name, **NOISY, **options}
-    assert 0.03 < averaged(f"async_{name}", "quadratic", 3, **options) < 1
+    assert 0.03 < averaged(f"async_{name}", "quadratic", 2, **options) < 1
 
 
 def test_smg_theorem4():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import psgd
-from psgd.analysis.theory.guides import bound_curve, exact_curvature
+from psgd.analysis.theory.guides import Rebuilder, bound_curve, exact_curvature
 from psgd.cli import main
 from tests.support import Line, simulate
 
@@ -53,6 +53,13 @@ def test_the_one_assumption_that_fails_is_named(theorem, problem, options, reaso
     assert reason in failure and not verdict["applies"] and verdict["bound"] is None
 
 
+@pytest.mark.parametrize(("default", "analysed"), [("auto", "con"), ("smg", "smg")])
+def test_a_problems_own_algorithm_is_analysed_unless_it_is_auto(default, analysed):
+    problem = Line(samples=8, dimension=2)
+    problem.defaults = {"algorithm": default}
+    assert psgd.theory(problem)["setting"]["algorithm"] == analysed
+
+
 def test_a_problem_as_text_and_as_json(capsys):
     words = ("quadratic", "--sampling", "iid", "--lr", "0.01")
     text, findings = printed(capsys, *words), strict(printed(capsys, *words, "--json"))
@@ -85,9 +92,9 @@ def test_a_report_gets_the_curvature_only_of_the_data_that_was_trained_on():
 
 
 def test_a_report_gets_no_curvature_that_could_only_be_estimated():
-    run = simulate("digits", updates=1)
-    assert psgd.theory(run)["constants"]["smoothness"]["value"] > 0
-    assert exact_curvature(run) is None
+    run = simulate(problem := Line(samples=8, dimension=2), updates=1)
+    assert psgd.theory(run, problem=problem)["constants"]["smoothness"]["value"] > 0
+    assert exact_curvature(run, Rebuilder({run.path: problem}, insists=True)) is None
 
 
 def test_the_run_of_an_object_needs_that_object():

@@ -1,6 +1,6 @@
 """A sweep's curves: each method's median over seeds, with a band from the lowest seed to the highest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from psgd.analysis.reports.figure import (
     shown,
     thinned,
 )
-from psgd.analysis.sweeps.cell_results import metrics_of
+from psgd.analysis.sweeps.cell_results import CellResult, metrics_of, unit_of_work, work_until
 from psgd.analysis.sweeps.cells import label
 from psgd.analysis.sweeps.settings import Setting, Trial
 from psgd.core.coordinator import DIVERGED
@@ -36,9 +36,10 @@ def loss_picture(settings: Sequence[Setting]) -> Picture:
     pages = in_pages(curves)
     figure, all_axes = panels(2 * len(pages))
     clock = clock_of(cell.run for curve in curves for cell in curve.trial.cells if cell.run)
-    for page, by_epoch, by_time in zip(pages, all_axes[::2], all_axes[1::2], strict=True):
-        for axes, column, name in ((by_epoch, "epoch", "epochs"), (by_time, "seconds", clock)):
-            drawn = [_draw(axes, curve, colour, column) for curve, colour in zip(page, COLOURS, strict=False)]
+    work = " or ".join(sorted({unit_of_work(curve.trial.cells[0]) for curve in curves}))
+    for page, by_work, by_time in zip(pages, all_axes[::2], all_axes[1::2], strict=True):
+        for axes, along, name in ((by_work, work_until, work), (by_time, _seconds_until, clock)):
+            drawn = [_draw(axes, curve, colour, along) for curve, colour in zip(page, COLOURS, strict=False)]
             early = all(_falls_at_once(x, median) for x, median in drawn)
             fit_losses(axes, [median[int(early) :] for _, median in drawn])
             if early:
@@ -85,17 +86,20 @@ def caption_of(settings: Sequence[Setting], curves: list[Curve], pages: list[lis
     return " ".join(str(sentence) for sentence in sentences if sentence)
 
 
-def _draw(axes: Axes, curve: Curve, colour: str, along: str) -> tuple[np.ndarray, np.ndarray]:
+def _seconds_until(cell: CellResult) -> tuple[np.ndarray, float]:
+    return metrics_of(cell).seconds.to_numpy(float), cell.summary["train_seconds"]
+
+
+def _draw(
+    axes: Axes, curve: Curve, colour: str, along: Callable[[CellResult], tuple[np.ndarray, float]]
+) -> tuple[np.ndarray, np.ndarray]:
     """Returns the median's points. A seed counts as infinite from where it diverged."""
     cells = curve.trial.cells
-    seeds = [(metrics_of(cell)[along].to_numpy(float), metrics_of(cell).loss.to_numpy(float)) for cell in cells]
+    seeds = [(along(cell)[0], metrics_of(cell).loss.to_numpy(float)) for cell in cells]
     x, (low, median, high) = band(seeds, [cell.status == DIVERGED for cell in cells])
     axes.plot(x, drawable(median), color=colour, label=curve.label)
     axes.fill_between(x, drawable(low), drawable(high), color=colour, alpha=0.18, linewidth=0)
-    ends = [
-        cell.summary["epochs" if along == "epoch" else "train_seconds"] for cell in cells if cell.status == DIVERGED
-    ]
-    if ends:
+    if ends := [along(cell)[1] for cell in cells if cell.status == DIVERGED]:
         mark_divergence(axes, ends, colour)
     return x, median
 

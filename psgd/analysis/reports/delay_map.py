@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from psgd.analysis.reports.figure import ALARM, MOST_PANELS, Picture, logarithmic, panels, plain_number, shown
 from psgd.analysis.sweeps.cell_results import mean_imposed_delay
 from psgd.analysis.sweeps.settings import Setting, Trial, grouped
+from psgd.analysis.theory.assumptions import of_update
 from psgd.analysis.theory.guides import Rebuilder, exact_curvature
 from psgd.options.declared import Options
 from psgd.options.resolution import imposed_delay
@@ -124,7 +125,7 @@ def _stability_limits(columns: list[Setting], rebuilder: Rebuilder) -> list[floa
         return []
     options = Options(**run.config["options"])
     plain = options.plain_sgd and options.lr_schedule == "constant" and options.write == "all"
-    if not plain or options.rule or options.clip_grad_norm or options.shuffling_momentum:
+    if not plain or any(of_update(options)) or options.shuffling_momentum:
         return []
     curvature = exact_curvature(run, rebuilder)
     return [stability_limit(curvature, _delay_of(setting)) for setting in columns] if curvature else []

@@ -24,7 +24,7 @@ from psgd.analysis.sweeps.speedups import Unmeasured, common_target, for_reading
 from psgd.analysis.sweeps.targets import Target, read_target
 from psgd.analysis.theory.guides import Rebuilder
 from psgd.console import say
-from psgd.core.coordinator import FINISHED
+from psgd.core.coordinator import FAILED, FINISHED
 from psgd.errors import InputError
 from psgd.problems import BUILT_IN
 from psgd.problems.loading import absolute
@@ -149,7 +149,7 @@ def _sweep_page(sweep: Sweep, target: Target | None, rebuilder: Rebuilder) -> Pa
     parts.append(_options_table({key: value for key, value in sweep.cells[0].given.items() if key not in varied}))
     absent = [cell for cell in sweep.cells if cell.status not in SETTLED]
     warnings += [f"{len(absent)} of {len(sweep)} cells have no result, and are in no figure."] * bool(absent)
-    failures = {cell.short_reason: cell for cell in absent if cell.status == "failed"}
+    failures = {cell.short_reason: cell for cell in absent if cell.status == FAILED}
     warnings += [f"{cell.folder} failed: {reason}" for reason, cell in failures.items()][:_MOST_WARNINGS]
     kinds = sorted({kind_of(run) for run in sweep.runs if run})
     problems = dict.fromkeys(os.path.basename(cell.given["problem"]) for cell in sweep.cells)

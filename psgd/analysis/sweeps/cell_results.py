@@ -11,9 +11,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from psgd.analysis.sweeps.cells import varied_keys
 from psgd.analysis.sweeps.folder import SweepFolder
 from psgd.core.coordinator import DIVERGED, FAILED, FINISHED, STOPPED
+from psgd.core.job import APPLIED
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, LENGTHS
 from psgd.options.resolution import imposed_delay
@@ -122,3 +125,18 @@ def metrics_of(cell: CellResult) -> "pd.DataFrame":
     assert cell.run is not None
     metrics, factor = cell.run.metrics, _stretch(cell.options)
     return metrics if factor == 1 else metrics.assign(seconds=metrics.seconds * factor)
+
+
+def unit_of_work(cell: CellResult) -> str:
+    """A stream's epoch is known only once it has ended, and so cannot measure less than a whole pass."""
+    return "rows" if cell.options["partition"] == "streams" else "epochs"
+
+
+def work_until(cell: CellResult) -> tuple[np.ndarray, float]:
+    """What was done before each evaluation, and in all, in the cell's `unit_of_work`."""
+    assert cell.run is not None
+    if unit_of_work(cell) == "epochs":
+        return cell.run.metrics.epoch.to_numpy(float), cell.summary["epochs"]
+    applied = cell.run.ledger[cell.run.ledger.outcome == APPLIED]
+    rows = np.append(0.0, applied.samples.cumsum())
+    return rows[applied.version.searchsorted(cell.run.metrics.version)], rows[-1]

@@ -14,8 +14,8 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from psgd.analysis.sweeps.cell_runs import run_cell
 from psgd.analysis.sweeps.cells import Cell
-from psgd.analysis.sweeps.objects import as_shipped
 from psgd.launching import pickling
+from psgd.launching.shipping import as_shipped
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL = 0.2  # seconds

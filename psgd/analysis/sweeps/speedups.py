@@ -3,8 +3,8 @@
     iteration speedup(N) = N × serial work / work of N workers
     time speedup(N)      = serial time / time of N workers
 
-Work is counted in epochs. That is the paper's count of updates where an update is one minibatch, and it stays
-fair to methods whose updates take several.
+Work is counted in epochs, or for streams in rows. That is the paper's count of updates where an update is one
+minibatch, and it stays fair to methods whose updates take several.
 """
 
 import math
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from psgd.analysis.sweeps.cell_results import CellResult, metrics_of, timed_workers
+from psgd.analysis.sweeps.cell_results import CellResult, metrics_of, timed_workers, work_until
 from psgd.analysis.sweeps.settings import SETBACKS, Setting, Trial, settings_of
 from psgd.analysis.sweeps.targets import METRICS, Cost, Target
 from psgd.errors import InputError
@@ -38,7 +38,7 @@ class _Race(NamedTuple):
 
     @property
     def reached(self) -> bool:
-        return math.isfinite(self.median.epochs)
+        return math.isfinite(self.median.work)
 
 
 def speedup_table(cells: Sequence[CellResult], target: Target) -> pd.DataFrame:
@@ -86,13 +86,17 @@ def for_reading(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _race(trial: Trial, target: Target) -> _Race:
-    """A run that diverges or worsens has not reached the target, though it may have passed it on the way."""
-    costs = np.array([Cost() if c.outcome in SETBACKS else target.cost(metrics_of(c)) for c in trial.cells])
+    costs = np.array([_cost(cell, target) for cell in trial.cells])
     return _Race(trial, costs, Cost(*np.median(costs, axis=0).tolist()))
 
 
+def _cost(cell: CellResult, target: Target) -> Cost:
+    """A run that diverges or worsens has not reached the target, though it may have passed it on the way."""
+    return Cost() if cell.outcome in SETBACKS else target.cost(metrics_of(cell).assign(work=work_until(cell)[0]))
+
+
 def _best(races: list[_Race]) -> _Race:
-    return min(races, key=lambda race: (race.median.epochs, race.trial.final_loss))
+    return min(races, key=lambda race: (race.median.work, race.trial.final_loss))
 
 
 def _is_serial(setting: Setting) -> bool:
@@ -138,8 +142,8 @@ def _row(setting: Setting, tuning: str, race: _Race, baseline: _Race | None, at_
     }
     obstacle = _obstacle(race, baseline)
     if baseline and not obstacle:
-        for name, column, factor in (("iteration", 0, workers), ("time", 2, 1)):
-            speedups = factor * _ratios(race, baseline, column)
+        for name, spent, factor in (("iteration", "work", workers), ("time", "seconds", 1)):
+            speedups = factor * _ratios(race, baseline, Cost._fields.index(spent))
             row |= dict(zip((f"{name}_speedup", f"{name}_low", f"{name}_high"), speedups.tolist(), strict=True))
     setbacks = [f"{count} {outcome}" for outcome, count in race.trial.setbacks.items()]
     timing = f"timed as {workers:g} worker{'s' * (workers > 1)}" * bool(setting.options["delay"] and race.reached)
@@ -164,7 +168,7 @@ def _obstacle(race: _Race, baseline: _Race | None) -> str:
     """Why there is no speedup to give, if there is none."""
     if not race.reached:
         return "not reached"
-    if not race.median.epochs:
+    if not race.median.work:
         return "reached before the first update"
     if baseline is None:
         return "no serial run to compare with"

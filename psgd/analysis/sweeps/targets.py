@@ -18,6 +18,7 @@ _share = read.real("between 0 and 1", lambda number: 0 <= number <= 1)
 class Cost(NamedTuple):
     """What a run spent on the way to a target. All are infinite if it did not get there."""
 
+    work: float = math.inf
     epochs: float = math.inf
     updates: float = math.inf
     seconds: float = math.inf
@@ -35,10 +36,13 @@ class Target(NamedTuple):
         return f"{self.metric} {'>=' if self.rising else '<='} {self.value:.6g}"
 
     def cost(self, metrics: "pd.DataFrame") -> Cost:
-        """At the first crossing, on a straight line between the evaluations on either side of it."""
+        """At the first crossing, on a straight line between the evaluations on either side of it.
+
+        `metrics` has a column `work` beside those of metrics.csv.
+        """
         if self.metric not in metrics:
             return Cost()
-        rows = metrics[[self.metric, "epoch", "version", "seconds"]].dropna().to_numpy(float)
+        rows = metrics[[self.metric, "work", "epoch", "version", "seconds"]].dropna().to_numpy(float)
         shortfall = (rows[:, 0] - self.value) * (-1 if self.rising else 1)
         (reached,) = (shortfall <= 0).nonzero()
         if not len(reached):

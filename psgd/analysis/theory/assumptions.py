@@ -33,6 +33,10 @@ def of_options(options: Options, samples: int) -> Iterator[str]:
             yield f"{options.sampling} does not draw samples with replacement; it needs --sampling iid"
         if options.partition != "shared" and options.workers > 1:
             yield "workers own their rows, so their gradients are biased; it needs --partition shared"
+    yield from of_update(options)
+
+
+def of_update(options: Options) -> Iterator[str]:
     changes = {"--rule": options.rule, "--clip-grad-norm": options.clip_grad_norm, "--wire": options.wire != "exact"}
     changes["--local-steps"] = options.local_steps > 1
     yield from (f"{flag} changes the update" for flag, given in changes.items() if given)

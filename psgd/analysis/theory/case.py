@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from psgd.assembly.settling import changes_since, checked_spec, make_spec, problem_of_run
+from psgd.assembly.settling import changes_since, checked_spec, make_spec, options_for, problem_of_run
 from psgd.assembly.spec import Spec
 from psgd.assembly.theorem_steps import asynchronous_setting, constants_of, smg_setting
 from psgd.core.step_sizes import decay_power
 from psgd.errors import InputError
 from psgd.options import declared as config
 from psgd.options.declared import Options
+from psgd.options.resolution import refuse_conflicts
 from psgd.problems import BUILT_IN
-from psgd.problems.loading import is_torch_problem
+from psgd.problems.loading import is_torch_problem, load_problem
 from psgd.runs.run import Run
 from psgd.theorems import asynchronous, smg
 from psgd.theorems.constants import Constants
@@ -82,12 +83,15 @@ class Case:
 
 
 def case_of_problem(problem: Any, options: Mapping[str, Any]) -> Case:
-    spec = checked_spec(
-        problem, {**options, "tables": "", "algorithm": options.get("algorithm") or "con"}
-    )  # no theorem covers auto
-    return Case(
-        problem if isinstance(problem, str) else None, spec, spec.budget.total_updates(), spec.options.max_delay
-    )
+    """No theorem covers `auto`, so `con` stands in where that is only the default."""
+    refuse_conflicts(given := config.check(options))
+    loaded = load_problem(problem, given)
+    given = {name: value for name, value in given.items() if name not in config.PROBLEM_OPTIONS} | {"tables": ""}
+    if options_for(loaded, given).row.is_automatic:
+        given.setdefault("algorithm", "con")
+    spec = checked_spec(loaded, given)
+    name = problem if isinstance(problem, str) else None
+    return Case(name, spec, spec.budget.total_updates(), spec.options.max_delay)
 
 
 @contextmanager

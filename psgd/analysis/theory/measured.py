@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from psgd.analysis.sweeps.cell_results import WORSENED, outcome_of
 from psgd.analysis.theory.case import Case
 from psgd.analysis.theory.claims import DISTANCE, LEAST, MEAN, PATH, Claim
+from psgd.core.coordinator import FINISHED
 
 _FEWEST_POINTS = 3
 
@@ -50,7 +51,7 @@ class Measured:
     def notes(self) -> Iterator[str]:
         case, late = self._case, self.versions[self._late()]
         assert case.run is not None and case.updates is not None
-        if case.run.status != "finished":
+        if case.run.status != FINISHED:
             yield f"The run's status is {case.run.status}."
         if outcome_of(case.run.summary) == WORSENED:
             yield f"The run worsened: {case.run.summary.get('reason')}."
