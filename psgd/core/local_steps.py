@@ -102,8 +102,8 @@ class DisplacementServer(Server):
         own = self.stepper.own_lr()
         return (self._jobs_lr if own is None else own) * float(self.x.settings[0])
 
-    def update(self) -> None:
-        super().update()
+    def apply_mean(self, square: float) -> None:
+        super().apply_mean(square)
         self._publish()
 
     def _publish(self) -> None:

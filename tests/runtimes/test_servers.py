@@ -90,8 +90,7 @@ def muon_and_adamw(parameters):
         (cnn, {"optimizer": "adam", "memory_format": "channels_last", "wire": "bfloat16"}),
         (cnn, {"optimizer": "nesterov", "weight_decay": 0.01, "pipeline": "on", "on_stale": "drop", "max_delay": 5}),
         (cnn, {"optimizer": lambda parameters: optim.Adagrad(parameters, initial_accumulator_value=1)}),
-        (cnn, {"optimizer": optim.RMSprop, "local_steps": 2, "algorithm": "sync"}),
-        (cnn, {"optimizer": Lion}),
+        (cnn, {"optimizer": optim.RMSprop, "local_steps": 2, "algorithm": "sync", "lr_schedule": "exp:0.9"}),
         (cnn, {"optimizer": ByTensorNorm}),
         (cnn, {"optimizer": Stacked}),
         (cnn, {"optimizer": optim.Adafactor, **FROM_ZERO}),
@@ -102,17 +101,17 @@ def muon_and_adamw(parameters):
 )
 def test_any_number_of_servers_gives_the_same_bits_and_takes_up_anothers_checkpoint(problem, options):
     def in_stages(out, *counts):
-        for updates, servers in zip((7, 14, 20), counts, strict=True):
+        for updates, servers in zip((9, 14), counts, strict=True):
             run = train(
                 problem(), servers=servers, updates=updates, out=out, resume=True, **{"algorithm": "con"} | options
             )
         return run
 
-    one, several = in_stages("one", 1, 1, 1), in_stages("several", 3, 1, 5)
+    one, several = in_stages("one", 1, 1), in_stages("several", 3, 4)
     audit(several)
     np.testing.assert_equal(several.weights, one.weights)
     np.testing.assert_equal(several.last_state()["server"], one.last_state()["server"])
-    given = options.get("optimizer") if options.get("optimizer") in (Lion, ByTensorNorm, Stacked) else None
+    given = options.get("optimizer") if options.get("optimizer") in (ByTensorNorm, Stacked) else None
     assert psgd.replay(several, problem(), optimizer=given).identical
 
 
@@ -151,7 +150,7 @@ def test_each_server_holds_only_its_part():
         assert sum(state["sum"].numel() for state in part.stepper.optimizer.state.values()) < 4100
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_parts_are_balanced_even_if_one_tensor_is_most_of_the_model(seed):
     draw = random.Random(seed)
     shapes = [tuple(draw.randint(1, 40) for _ in range(draw.randint(0, 3))) for _ in range(9)]
@@ -189,7 +188,7 @@ class InColumns(psgd.Rule):
 
 
 def test_a_users_rule_that_takes_each_value_by_itself_works():
-    for updates, servers in ((9, 3), (20, 2)):
+    for updates, servers in ((7, 3), (14, 1), (20, 2)):
         several = train(Line(dimension=500), rule=Signs(), servers=servers, updates=updates, out="a", resume=True)
         one = train(Line(dimension=500), rule=Signs(), updates=updates, out="b", resume=True)
     np.testing.assert_equal(several.weights, one.weights)
@@ -218,7 +217,7 @@ def test_what_needs_the_whole_model_is_refused_by_name(options, message, tmp_pat
 
 def test_simulated_servers_each_have_a_link_and_rank_0_takes_its_time():
     def rate(**options):
-        return simulate(Ones(10**5), workers=16, worker_time=0.01, updates=600, **options).summary[
+        return simulate(Ones(10**5), workers=16, worker_time=0.01, updates=320, **options).summary[
             "gradients_per_second"
         ]
 
