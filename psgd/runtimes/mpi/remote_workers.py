@@ -116,7 +116,7 @@ class RemoteWorkers(Slots, Runtime):
 
     def _start_clock(self) -> None:
         self._origin = time.perf_counter() - self._coordinator.train_seconds
-        self._last_heard = self._coordinator.train_seconds
+        self._last_heard = self._listened = self._coordinator.train_seconds
 
     def _hand_out(self, execute: Execute, now: float) -> float:
         """Returns how long the server may then wait for replies."""
@@ -124,7 +124,7 @@ class RemoteWorkers(Slots, Runtime):
         return min(TICK, max(0.0, self._coordinator.next_due - now)) if self._coordinator.keeps_times else TICK
 
     def _collect(self, execute: Execute, timeout: float) -> None:
-        longest = self._deadlines.longest
+        longest, self._listened = self._deadlines.longest, time.perf_counter() - self._origin
         self._replies = iter(self._link.receive(timeout))
         for slot, kind, samples, loss, seconds, early in self._replies:
             now = self._last_heard = time.perf_counter() - self._origin
@@ -162,14 +162,15 @@ class RemoteWorkers(Slots, Runtime):
             execute(self._coordinator.evaluated(task.version, value))
 
     def _look_for_silence(self, execute: Execute) -> None:
-        now, killed, coordinator = self.now(), PROCESS.killed(), self._coordinator
+        """As of when the server last listened: since then a checkpoint or a callback may have kept it from answers."""
+        now, listened, killed, coordinator = self.now(), self._listened, PROCESS.killed(), self._coordinator
         are_late: dict[int, bool] = {}  # by worker; a second task is as late as the one that it waits behind
         for slot, task in list(self._busy.items()):
             worker, rank = task.worker, self._rank_of(task.worker)
             if worker not in are_late:
                 allowed = self._deadlines.for_job if isinstance(task, Job) else self._deadlines.for_evaluation
                 since = max(task.started, min(now, coordinator.sheet.last_answers[worker]))
-                are_late[worker] = slot in self._overdue or now - since > allowed(worker) or rank in killed
+                are_late[worker] = slot in self._overdue or listened - since > allowed(worker) or rank in killed
                 if are_late[worker] and slot not in self._overdue:
                     self._notice(f"rank {rank} does not answer; the run goes on without it until it does")
             if are_late[worker] and slot not in self._overdue:
@@ -179,7 +180,7 @@ class RemoteWorkers(Slots, Runtime):
                 )
         if self._busy.keys() <= self._overdue.keys() and (silent := self._silent()):
             since = max([self._last_heard, *self._overdue.values()])
-            if now - since > _LAST_CHANCE * max(map(self._deadlines.for_job, silent)):
+            if listened - since > _LAST_CHANCE * max(map(self._deadlines.for_job, silent)):
                 ranks = ", ".join(f"rank {self._rank_of(worker)}" for worker in silent)
                 self._failure = Outcome(FAILED, f"no answer from {ranks}, and no other worker can take over")
 
@@ -211,8 +212,8 @@ class InconsistentReads(RemoteWorkers):
 
     def _fill(self, job: Job) -> Iterator[bool]:
         """It pauses between two blocks if replies are waiting."""
-        worker = job.worker
-        self._link.reads[worker].state[:] = self._x.state
+        worker, rest = job.worker, self._x.layout.rest_of_read
+        self._link.reads[worker].raw[rest] = self._x.raw[rest]
         versions: list[int] = []
         for target, source in self._copies[worker]:
             if versions and self._link.may_have_replies():
