@@ -3,10 +3,8 @@
 It sees whatever a job depends on: the loss, the layers, the collate_fn, a global variable, Python's string hashes.
 """
 
-import functools
 import math
 import os
-import sys
 from typing import Any
 
 import numpy as np
@@ -32,7 +30,7 @@ def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
     objective, seed = spec.objective, spec.options.seed
     is_large = sum(array.size for array in objective.state.weights_for_workers().values()) > _LARGE_MODEL
     rows = evaluation_rows(objective.data.samples, min(spec.options.batch_size, 2 if is_large else _MOST_ROWS), seed)
-    with _threads(len(sys.modules)).restored() as threads:
+    with Threads().restored() as threads:
         threads.use(4 if is_large else 1)
         try:
             with trial_worker(objective, rows, seed) as worker:
@@ -48,7 +46,12 @@ def take_probe(spec: Spec, stream: int = 0) -> Probe | None:
 
 def computes_otherwise(spec: Spec, expected: Probe | None) -> str | None:
     """How this process's probe differs from that one, where that proves another function."""
-    if expected is None or (found := take_probe(spec)) is None:
+    return None if expected is None else difference_between(spec, take_probe(spec), expected)
+
+
+def difference_between(spec: Spec, found: Probe | None, expected: Probe | None) -> str | None:
+    """As `computes_otherwise`, where this process has just `found` its own."""
+    if expected is None or found is None:
         return None
     is_same_machine = found["machine"] == expected["machine"]
     if _agree(found, expected, _SAME_MACHINE if is_same_machine else _OTHER_MACHINE):
@@ -65,12 +68,6 @@ def advice_on_hashes() -> str:
     if os.environ.get("PYTHONHASHSEED", "random").isdecimal():
         return ""
     return ". If your code uses hash() or the order of a set of strings, start Python with PYTHONHASHSEED=0"
-
-
-@functools.lru_cache(maxsize=1)
-def _threads(modules: int) -> Threads:
-    """Finding the libraries takes longer than a small probe, and only an import can add one."""
-    return Threads()
 
 
 def _agree(found: Probe | None, expected: Probe, tolerance: float) -> bool:

@@ -17,6 +17,11 @@ from psgd.core.sampling import Feed, Rows
 Weights = dict[str, np.ndarray]
 
 
+def plain_name(name: str) -> str:
+    """A tensor's name without the wrappers that torch.compile puts around a module."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
 class Data(Protocol):
     samples: int
 

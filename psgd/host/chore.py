@@ -4,12 +4,13 @@ import time
 
 
 class Chore:
-    def __init__(self, share: float, negligible: float = 0.0) -> None:
-        """One that took less than `negligible` seconds is due again at once."""
-        self._share, self._negligible, self._due = share, negligible, 0.0
+    def __init__(self, share: float, negligible: float = 0.0, period: float = 0.0) -> None:
+        """Less than `negligible` seconds count as no time. Two starts are at least `period` seconds apart."""
+        self._share, self._negligible, self._period, self._due = share, negligible, period, 0.0
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
     def took(self, seconds: float) -> None:
-        self._due = time.monotonic() + (seconds / self._share - seconds) * (seconds > self._negligible)
+        began = time.monotonic() - seconds
+        self._due = began + max(self._period, seconds / self._share * (seconds > self._negligible))

@@ -31,10 +31,13 @@ class BestWeights:
         self.settle()
         self.figures = _figures(folder.best)
 
+    def check(self, row: Mapping[str, float]) -> None:
+        """Only an evaluation tells which metrics the user's code returns."""
+        if (metric := self._goal.metric) not in row:
+            raise InputError(f"--keep-best: there is no metric {metric!r}; an evaluation has {', '.join(row)}")
+
     def offer(self, row: Mapping[str, float], weights: Callable[[], Mapping[str, np.ndarray]]) -> None:
         metric, sign = self._goal
-        if metric not in row:
-            raise InputError(f"--keep-best: there is no metric {metric!r}; an evaluation has {', '.join(row)}")
         if math.isfinite(row[metric]) and sign * row[metric] < sign * self.figures.get("best_value", sign * math.inf):
             self.figures = {"best_version": int(row["version"]), "best_value": row[metric]}
             files.write_weights(self._pending, weights(), metadata={"best": json.dumps(self.figures)})

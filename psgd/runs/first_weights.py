@@ -27,7 +27,7 @@ def leave_out(folder: RunFolder, frozen: Iterable[str], last: Mapping[str, np.nd
     """Once model.safetensors holds the `last` weights."""
     names = [name for name in frozen if name in last]
     if sum(last[name].nbytes for name in names) >= _WORTH_LEAVING_OUT:
-        first = files.read_weights(folder.initial)
+        first = read_first_weights(folder)
         same = {name for name in names if name in first and first[name].tobytes() == last[name].tobytes()}
         files.sync(folder.model)
         kept = {name: array for name, array in first.items() if name not in same}

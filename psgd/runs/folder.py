@@ -5,9 +5,11 @@ import itertools
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from psgd.core.objective import plain_name
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, FORMAT_VERSION, Options
 from psgd.runs.files import read_json
@@ -93,6 +95,15 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
+    def remove(self, keeps_folder: bool) -> None:
+        """The run's own files. Whatever else was put there stays."""
+        with suppress(OSError):
+            for file in vars(self).values():
+                if isinstance(file, Path) and file != self.path:
+                    file.unlink(missing_ok=True)
+            if not keeps_folder:
+                self.path.rmdir()
+
     def _holds_aborted_start(self) -> bool:
         """The ledger comes first, and has no rows until config.json is there."""
         if not self.ledger.is_file() or self.ledger.stat().st_size > 256 or self.model.exists():
@@ -106,7 +117,7 @@ class RunFolder:
 
 def without_wrappers(by_name: dict[str, Any]) -> dict[str, Any]:
     """Format version 1 named a compiled model's tensors as torch.compile does."""
-    return {name.replace("_orig_mod.", ""): item for name, item in by_name.items()}
+    return {plain_name(name): item for name, item in by_name.items()}
 
 
 def run_named_by(path: str) -> RunFolder:

@@ -1,9 +1,10 @@
 """The server's side of a run, around its loop: the run folder, checkpoints, and the user's requests."""
 
 import math
+import os
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from psgd.assembly.builders import build_coordinator
@@ -14,6 +15,7 @@ from psgd.core.server import Server
 from psgd.core.table_server import executor_for
 from psgd.core.time_sheet import Links
 from psgd.errors import WriteFailed
+from psgd.host.chore import Chore
 from psgd.options.parsing import parse_goal, parse_span
 from psgd.runs import files, first_weights
 from psgd.runs.best import BestWeights
@@ -35,7 +37,9 @@ class Recorder(Journal):
     def __init__(self, spec: Spec, server: Server, config: dict[str, Any], watcher: Watcher, links: Links) -> None:
         self._spec, self._server, self._watcher = spec, server, watcher
         self.coordinator = build_coordinator(spec, links)
-        began = time.monotonic()
+        if spec.options.checkpoint_every != "never":
+            server.check_state()
+        began, self._found_folder = time.monotonic(), os.path.exists(spec.options.out or "")
         out = spec.options.out or fresh_path(spec.name)
         self._logged: Any = server.stepper if spec.options.logs_optimizer else None  # a `TorchOptimizer`
         self._writer = RunWriter(RunFolder(out), spec.options.resume)
@@ -48,9 +52,21 @@ class Recorder(Journal):
             raise
         self._told_of: set[str] = set(getattr(spec.problem, "buffers", ()))
         cost = time.monotonic() - began  # of reading or writing the weights once
-        self._checkpoint_due = time.monotonic() + self._pause_after_checkpoint(cost * (cost > _NEGLIGIBLE))
+        self._checkpoints = _checkpoints_by_clock(spec.options.checkpoint_every)
+        self._checkpoints.took(cost * (cost > _NEGLIGIBLE))
         self.decided = self._writer.ledger.append  # type: ignore[method-assign]
         self.error: BaseException | None = None  # raised in this process, during the run
+
+    @contextmanager
+    def abandoned_on_error(self) -> Iterator[None]:
+        """Around whatever may fail before `record`, so that the folder neither stays claimed nor seems to run."""
+        try:
+            yield
+        except BaseException as error:
+            failed = failure(error, 0)
+            mark_ended(str(self._writer.folder.path), _in_folder(failed.status), failed.reason)
+            self._writer.close()
+            raise
 
     def describe_again(self, **parts: Any) -> None:
         """Before `record`: amend config.json."""
@@ -68,7 +84,11 @@ class Recorder(Journal):
             except BaseException as error:
                 self.error, failed = error, failure(error, 0)
                 self._save_what_is_left(executor, error, failed)
-            outcome = self._summarise(failed or Outcome(coordinator.status or FAILED, coordinator.reason))
+            outcome = failed or Outcome(coordinator.status or FAILED, coordinator.reason)
+            if outcome.status == REFUSED and self._holds_nothing():  # or the mended command would find it in its way
+                self._writer.folder.remove(keeps_folder=self._found_folder)
+            else:
+                outcome = self._summarise(outcome)
         finally:
             self._writer.close()
         self._watcher.ended(outcome)
@@ -77,6 +97,8 @@ class Recorder(Journal):
     def evaluated(self, row: dict[str, float]) -> Iterable[Action]:
         if self._spec.options.shuffling_momentum:
             row["min_grad_norm"] = min(self._writer.metrics.last.get("min_grad_norm", math.inf), row["grad_norm"])
+        if self._best:
+            self._best.check(row)
         self._writer.metrics.append(row)
         if self._spec.shows_weights or self._best:
             self._show_weights(row)
@@ -92,7 +114,11 @@ class Recorder(Journal):
             self._writer.checkpoint(state | {"server": self._server.save_state()})
             if self._best:
                 self._best.settle()
-        self._checkpoint_due = began + self._pause_after_checkpoint(time.monotonic() - began)
+        self._checkpoints.took(time.monotonic() - began)
+
+    def _holds_nothing(self) -> bool:
+        """Whether this is a new run that did not get past its first evaluation."""
+        return not (self._writer.earlier_config or self._writer.metrics.rows or self._server.version)
 
     def _show_weights(self, row: dict[str, float]) -> None:
         state, version = self._spec.objective.state, int(row["version"])
@@ -108,18 +134,11 @@ class Recorder(Journal):
     def _tick(self, now: float) -> Iterable[Action]:
         self._flush()
         self._report_progress()
-        if time.monotonic() >= self._checkpoint_due:
+        if self._checkpoints.is_due():
             self.coordinator.checkpoint_soon()
         if self._watcher.request == INTERRUPTED:
             return self.coordinator.halt(INTERRUPTED, "", now)
         return self.coordinator.stop(STOPPED) if self._watcher.request == STOPPED else ()
-
-    def _pause_after_checkpoint(self, cost: float) -> float:
-        """One that is due by updates is the coordinator's."""
-        if self._spec.options.checkpoint_every == "auto":
-            return cost / _CHECKPOINTS_SHARE
-        span = parse_span(self._spec.options.checkpoint_every)
-        return span.length if span.unit == "seconds" else math.inf
 
     def _open(self, config: dict[str, Any]) -> None:
         spec, options, writer, server = self._spec, self._spec.options, self._writer, self._server
@@ -131,8 +150,6 @@ class Recorder(Journal):
                 files.write_tree(writer.folder.bookmarks(server.version), streams.resumed, durable=True)
         elif self._logged and spec.layout.tables and writer.earlier_config and writer.folder.initial_optimizer.exists():
             self._logged.start_from(files.read_tree(writer.folder.initial_optimizer))
-        if options.checkpoint_every != "never":
-            server.check_state()
         if writer.earlier_config:
             first_weights.make_whole(writer.folder)
         if kept := writer.set_aside_later_weights(server.version):
@@ -212,7 +229,7 @@ class Recorder(Journal):
         options = self._spec.options
         totals = {} if options.delay or options.row.is_serial else coordinator.sheet.totals()
         totals |= self._best.figures if self._best else {}
-        status = FAILED if outcome.status == REFUSED else outcome.status
+        status = _in_folder(outcome.status)
         try:
             summary = writer.summarise(status, outcome.reason, progress, coordinator.sheet.waited, totals)
         except OSError as error:
@@ -223,3 +240,15 @@ class Recorder(Journal):
         return outcome._replace(
             path=str(writer.folder.path), config=writer.config, summary=summary, optimizer_state=state
         )
+
+
+def _checkpoints_by_clock(every: str) -> Chore:
+    """Those that are due by updates are the coordinator's."""
+    if every == "auto":
+        return Chore(_CHECKPOINTS_SHARE)
+    length, unit = parse_span(every)
+    return Chore(share=1.0, period=length if unit == "seconds" else math.inf)
+
+
+def _in_folder(status: str) -> str:
+    return FAILED if status == REFUSED else status

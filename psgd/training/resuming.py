@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from psgd.assembly.builders import build_server
-from psgd.assembly.probing import advice_on_hashes, computes_otherwise
+from psgd.assembly.probing import Probe, advice_on_hashes, difference_between, take_probe
 from psgd.assembly.spec import Spec
 from psgd.core.coordinator import FINISHED, INTERRUPTED, STOPPED
 from psgd.core.fingerprint import data_changes, differences
+from psgd.core.objective import plain_name
 from psgd.core.server import Server
 from psgd.errors import InputError
 from psgd.options.declared import FIELDS, LENGTHS, Options, check, flag_name, is_object
@@ -92,7 +93,8 @@ def restore_server(spec: Spec, server: Server, folder: RunFolder, state: dict[st
 def _check_same_optimizer(folder: RunFolder, described: Mapping[str, Any], scheduled: bool) -> None:
     """A scheduler changes the settings as it goes, so with one the checkpoint's hold."""
     was, now = next(read_json_lines(folder.optimizer_log), {}), json.loads(json_lines([described]))
-    was = json.loads(json.dumps(was).replace("_orig_mod.", ""))  # as format version 1 named a compiled model's
+    if "parameters" in was:  # format version 1 named a compiled model's as torch.compile does
+        was["parameters"] = [[name and plain_name(name) for name in group] for group in was["parameters"]]
     changes = [(key, was.get(key), now[key]) for key in _DESCRIBED if was.get(key, now[key]) != now[key]]
     for old, new in zip(was.get("groups", ()), () if scheduled else now["groups"], strict=False):
         changes += [(key, old.get(key), new.get(key)) for key in differences(_numbers(old), _numbers(new))]
@@ -130,16 +132,21 @@ def load_first_weights(run: Run, spec: Spec) -> None:
     spec.objective.state.load(run.weights_like(spec.objective.state.weights(), initial=True))
 
 
-def take_up(run: Run, spec: Spec, config: Mapping[str, Any], watcher: Watcher) -> Outcome | None:
-    """The problem gets the run's first weights. Returns how the run ended, if a resume adds nothing to it."""
+def take_up(run: Run, spec: Spec, config: Mapping[str, Any]) -> Probe | None:
+    """The problem gets the run's first weights, unless it is another. Returns its probe there."""
     _check_same_run(run.config, config)
     load_first_weights(run, spec)
-    if difference := computes_otherwise(spec, run.config.get("probe")):
+    if difference := difference_between(spec, probe := take_probe(spec), run.config.get("probe")):
         raise InputError(
             f"cannot resume {run.path}: the loss, the layers, the data or {run.folder.initial.name} has changed, "
             f"or state that is not saved, such as a random buffer that is not persistent: {difference}"
             + advice_on_hashes()
         )
+    return probe
+
+
+def final_outcome(run: Run, spec: Spec, watcher: Watcher) -> Outcome | None:
+    """How the run ended, if a resume adds nothing to it. Otherwise it must be one that can go on."""
     if adds_nothing(run, spec.options):
         state = _last_optimizer_state(run, spec, watcher) if spec.options.has_built_optimizer else None
         return Outcome(run.status, "", str(run.path), run.config, run.summary, state)

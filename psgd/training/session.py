@@ -279,7 +279,8 @@ class Session:
         spec, world, notice = self.spec, self._world, self._watcher.notice
         with ExitStack() as ending:
             lead = LeadServer(spec, server, world, link) if spec.cuts else None
-            ending.callback(lead.end if lead else lambda: None)
+            if lead:
+                ending.callback(lead.end)
             try:
                 recorder = Recorder(spec, cast(Server, lead or server), config, self._watcher, links)
             except BaseException as error:

@@ -80,11 +80,12 @@ def settle(problem: Any, name: str | None, options: Options, watcher: Watcher, s
         return Prepared(spec, config | {"probe": take_probe(spec)}, None, None)
     before = state.copy_of_weights()
     try:
-        ended = resuming.take_up(earlier, spec, config, watcher)
+        probe = resuming.take_up(earlier, spec, config)
+        ended = resuming.final_outcome(earlier, spec, watcher)
     except BaseException:
         state.load(before)
         raise
-    return Prepared(spec, config | {"probe": None if ended else take_probe(spec)}, ended, before)
+    return Prepared(spec, config | {"probe": probe}, ended, before)
 
 
 def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Outcome:
@@ -95,7 +96,7 @@ def train_in_process(spec: Spec, config: dict[str, Any], watcher: Watcher) -> Ou
         threads.use(count)
         ranks = [provenance.describe_rank(0, count, threads, device=local.worker.engine.device)]
         recorder = Recorder(spec, local.server, config | {"ranks": ranks}, watcher, simulated_links(spec))
-        with local.working():
+        with recorder.abandoned_on_error(), local.working():
             if (kind := choose_here(spec, local.worker.engine, watcher.notice)) != EAGER:
                 recorder.describe_again(ranks=[ranks[0] | {"engine": kind}])
             outcome = recorder.record(simulator_for(spec)(spec, recorder.coordinator, local))

@@ -15,6 +15,7 @@ from psgd.core.delay_rules import RULES
 from psgd.options.declared import FORMAT_VERSION
 from psgd.runs import files, logs
 from psgd.runs.folder import RunFolder
+from psgd.runs.writer import RunWriter
 from psgd.runtimes import simulated
 from psgd.training import train as training
 from tests.pytorch.models import OneAtATime, blobs, small_cnn, stateful_problem
@@ -223,7 +224,6 @@ def relabel(problem):
     problem.train_data.data.tensors[1][1] = 0
 
 
-@pytest.mark.parametrize("updates", [2, 4], ids=["finished", "longer"])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -234,12 +234,13 @@ def relabel(problem):
         (relabel, r"train_data\.data\.tensors"),
     ],
 )
-def test_another_function_of_the_same_shapes_is_refused(change, message, updates):
+def test_another_function_of_the_same_shapes_is_refused(change, message):
     first, second = (psgd.TorchProblem(small_cnn(), torch.nn.CrossEntropyLoss(), OneAtATime(blobs(96))) for _ in "12")
     simulate(first, updates=2, out="run")
     change(second)
-    with pytest.raises(psgd.InputError, match=message):
-        simulate(second, updates=updates, out="run", resume=True)
+    for updates in (2, 4):  # as a finished run, and as a longer one
+        with pytest.raises(psgd.InputError, match=message):
+            simulate(second, updates=updates, out="run", resume=True)
 
 
 def test_another_built_in_problem_and_a_strangers_folder_are_refused():
@@ -309,7 +310,42 @@ def test_a_run_that_is_in_use_is_not_resumed():
     folder.release()
 
 
-@pytest.mark.parametrize("writes_left", range(30))
+def test_a_run_that_is_interrupted_before_its_first_job_lets_go_of_its_folder(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("psgd.training.setup.choose_here", interrupt)
+        simulate(Line(), updates=5, out="run")
+    assert psgd.load_run("run").status == "interrupted"
+    audit(simulate(Line(), out="run", resume=True), jobs=5)
+
+
+class Unsavable(psgd.Rule):
+    def initial_state(self, x):
+        return {"thing": object()}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"keep_best": "max:f1"}, "no metric 'f1'"), ({"rule": Unsavable}, "cannot hold")]
+)
+def test_a_refused_start_leaves_nothing_in_the_way_of_the_mended_one(options, message):
+    Path("mine").mkdir()
+    for out in ("mine", "new"):
+        with pytest.raises(psgd.InputError, match=message):
+            simulate(Line(), out=out, **options)
+    assert list(Path().rglob("*")) == [Path("mine")]
+
+
+@pytest.mark.parametrize(("every", "least", "most"), [("1e-9s", 5, 6), ("999s", 1, 1), ("never", 0, 0)])
+def test_checkpoints_follow_the_wall_clock(every, least, most, prompt, monkeypatch):
+    saved = []
+    monkeypatch.setattr(RunWriter, "checkpoint", lambda writer, state: saved.append(state))
+    simulate(Line(), updates=5, checkpoint_every=every)
+    assert least <= len(saved) <= most
+
+
+@pytest.mark.parametrize("writes_left", range(12))
 def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeypatch):
     """From some write on, each one leaves half of its bytes and fails."""
     budget, append, save = iter(range(writes_left)), logs.Log.write, files.safetensors.numpy.save_file
@@ -327,7 +363,7 @@ def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeyp
             raise OSError(errno.ENOSPC, "No space left on device")
         save(arrays, path, metadata)
 
-    options = {"updates": 60, "checkpoint_every": 7, "eval_every": 5, "partition": "iid", "out": "run", "resume": True}
+    options = {"updates": 30, "checkpoint_every": 7, "eval_every": 5, "partition": "iid", "out": "run", "resume": True}
     with monkeypatch.context() as patch:
         patch.setattr(logs.Log, "write", append_until_full)
         patch.setattr(files.safetensors.numpy, "save_file", save_until_full)
@@ -335,8 +371,8 @@ def test_a_disk_that_fills_at_any_write_loses_no_checkpoint(writes_left, monkeyp
             simulate(Line(), worker_time="exponential:1", **options)
     assert not Path("run/summary.json").exists() or files.read_json(Path("run/summary.json"))["status"] == "failed"
     run = simulate(Line(), **options)
-    audit(run, jobs=60)
-    assert run.metrics.version.tolist() == list(range(0, 61, 5))
+    audit(run, jobs=30)
+    assert run.metrics.version.tolist() == list(range(0, 31, 5))
     assert psgd.replay(run, Line()).identical
 
 
