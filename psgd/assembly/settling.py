@@ -14,6 +14,7 @@ from psgd.core.partition import partition
 from psgd.core.problem import is_sparse, numpy_objective
 from psgd.core.sampling import Sampler
 from psgd.errors import InputError
+from psgd.host.threads import Threads, explicit_threads
 from psgd.options.declared import EVAL_SAMPLES, PROBLEM_OPTIONS, Options, check
 from psgd.options.resolution import obstacle_to_tables, refuse_conflicts, resolve, travels_whole
 from psgd.problems.loading import absolute, is_torch_problem, load_problem
@@ -46,7 +47,10 @@ def make_spec(
     """
     if isinstance(options.rule, str):
         options = dataclasses.replace(options, rule=absolute(options.rule))
-    objective, optimizer, options, notices = _with_model(problem, options, settings, shards)
+    with Threads().restored() as threads:
+        if count := explicit_threads(options.threads):  # on a busy host, more would make the trials far slower
+            threads.use(count)
+        objective, optimizer, options, notices = _with_model(problem, options, settings, shards)
     if options.from_theorem:
         from psgd.assembly import theorem_steps  # it loads SciPy
 

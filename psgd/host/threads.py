@@ -1,10 +1,12 @@
 """How many threads a process computes with. Results depend on it, so it is recorded and replayed."""
 
+import functools
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -26,12 +28,18 @@ def fair_shares(cores_of_ranks: Sequence[frozenset[int]]) -> list[int]:
     return [max(1, int(sum(1 / users[core] for core in cores) + 1e-9)) for cores in cores_of_ranks]
 
 
+@functools.lru_cache(maxsize=1)
+def _pools(modules: int) -> list[Any]:
+    """Finding the libraries takes longer than a short run, so they are looked for again only after an import."""
+    return ThreadpoolController().lib_controllers
+
+
 class Threads:
     """Controls the libraries that are loaded when it is made."""
 
     def __init__(self) -> None:
         self._torch = sys.modules.get("torch")
-        self._pools = ThreadpoolController().lib_controllers
+        self._pools = _pools(len(sys.modules))
         self._count: int | None = None
 
     @property
