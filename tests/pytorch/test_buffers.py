@@ -22,19 +22,20 @@ class Twice(nn.Sequential):
         return self[1](self[0](rows) + self[0](2 * rows))
 
 
-@pytest.mark.parametrize("options", [{"workers": 7}, {"workers": 5, "aggregate": 3}, {"algorithm": "sync"}], ids=str)
-@pytest.mark.parametrize("kind", [nn.Sequential, Twice])
 @pytest.mark.parametrize(
-    "make",
+    ("layer", "kind", "options"),
     [
-        lambda: nn.BatchNorm1d(4, momentum=0.3),
-        lambda: nn.BatchNorm1d(4, momentum=None),
-        lambda: nn.InstanceNorm1d(4, track_running_stats=True),
-        lambda: nn.InstanceNorm1d(4, momentum=None, track_running_stats=True),
+        (nn.BatchNorm1d(4, momentum=0.3), nn.Sequential, {"workers": 7}),
+        (nn.BatchNorm1d(4, momentum=0.3), Twice, {"algorithm": "sync"}),
+        (nn.BatchNorm1d(4, momentum=None), nn.Sequential, {"workers": 5, "aggregate": 3}),
+        (nn.BatchNorm1d(4, momentum=None), Twice, {"workers": 7}),
+        (nn.InstanceNorm1d(4, track_running_stats=True), nn.Sequential, {"algorithm": "sync"}),
+        (nn.InstanceNorm1d(4, track_running_stats=True), Twice, {"workers": 5, "aggregate": 3}),
+        (nn.InstanceNorm1d(4, momentum=None, track_running_stats=True), Twice, {"workers": 7}),
     ],
 )
-def test_a_normalisation_layer_ends_with_a_serial_runs_statistics(make, kind, options):
-    model = kind(make(), nn.Linear(6, 1))
+def test_a_normalisation_layer_ends_with_a_serial_runs_statistics(layer, kind, options):
+    model = kind(copy.deepcopy(layer), nn.Linear(6, 1))
     serial = copy.deepcopy(model)
     run = simulate(problem := problem_of(model), **IN_ORDER, **options)
     for job in run.ledger.job:

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import numpy as np
@@ -21,7 +22,12 @@ def by_keys(model, batch):
 
 def weights_from(**parts):
     problem = psgd.TorchProblem(small_cnn(), **({} if "compute_loss" in parts else {"loss_fn": LOSS}), **parts)
-    return simulate(problem, updates=8, batch_size=8, partition="label", workers=2).weights
+    return simulate(problem, updates=8, batch_size=8, partition="label", workers=2, eval_every="never").weights
+
+
+@functools.cache
+def usual_weights():
+    return weights_from(train_data=DATA)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +44,7 @@ def weights_from(**parts):
     ],
 )
 def test_every_form_of_the_same_data_gives_the_same_weights(parts):
-    np.testing.assert_equal(weights_from(**parts), weights_from(train_data=DATA))
+    np.testing.assert_equal(weights_from(**parts), usual_weights())
 
 
 def test_a_subclass_that_transforms_its_samples_is_not_bypassed():

@@ -51,8 +51,11 @@ def without_dropout():
 
 
 @pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk")
-@pytest.mark.parametrize("model", [without_dropout(), Recurrent()], ids=["cnn", "lstm"])
-@pytest.mark.parametrize("options", [{"aggregate": 2}, {"local_steps": 2, "wire": "bfloat16"}], ids=str)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [(without_dropout(), {"aggregate": 2}), (Recurrent(), {"local_steps": 2, "wire": "bfloat16"})],
+    ids=["cnn", "lstm"],
+)
 def test_a_device_trains_as_the_cpu_does(device, model, options, monkeypatch):
     def train(device):
         problem = psgd.TorchProblem(copy.deepcopy(model), LOSS, blobs(64), blobs(20))

@@ -4,7 +4,6 @@ from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
-from psgd.host.threads import Threads
 from psgd.pytorch.fast_dropout import FastDropout
 
 
@@ -23,8 +22,7 @@ PADDING = torch.arange(40) < torch.tensor([40, 25, 0]).view(3, 1, 1, 1)
 @pytest.fixture(autouse=True)
 def substituted():
     torch.manual_seed(0)
-    with Threads().restored() as threads, FastDropout(1):
-        threads.use(1)
+    with FastDropout(1):
         yield
 
 

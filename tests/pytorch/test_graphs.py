@@ -211,15 +211,8 @@ def rewritten_gives_autograds_gradient(layers, images):
     torch.testing.assert_close(found, gradient(*parameters.values(), images), rtol=1e-3, atol=1e-3)
 
 
-@pytest.fixture
-def one_thread():
-    with psgd.host.threads.Threads().restored() as threads:
-        threads.use(1)
-        yield
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_winners_alone_give_autograds_gradient(seed, kernels, one_thread):
+@pytest.mark.parametrize("seed", range(25))
+def test_the_winners_alone_give_autograds_gradient(seed, kernels):
     torch.manual_seed(seed)
     draw = random.Random(seed)
     widths, layers = [draw.choice([1, 2, 3, 7, 16, 19]) for _ in range(3)], []
@@ -245,7 +238,7 @@ def test_the_winners_alone_give_autograds_gradient(seed, kernels, one_thread):
         [nn.ConvTranspose2d(2, 4, 3), nn.MaxPool2d(2)],
     ],
 )
-def test_other_convolutions_keep_torchs_kernel(layers, kernels, one_thread):
+def test_other_convolutions_keep_torchs_kernel(layers, kernels):
     rewritten_gives_autograds_gradient(layers, IMAGES[:3])
     assert not kernels
 

@@ -175,7 +175,7 @@ def test_training_leaves_modes_gradients_and_generators_as_they_were():
     model[0].eval()
     model[1].weight.grad = gradient = torch.ones_like(model[1].weight)
     state, threads = torch.get_rng_state(), torch.get_num_threads()
-    simulate(psgd.TorchProblem(model, LOSS, blobs(32)), updates=5)
+    simulate(psgd.TorchProblem(model, LOSS, blobs(32)), updates=5, threads=threads + 1)
     assert model.training and not model[0].training and model[0].num_batches_tracked == 0
     assert model[1].weight.grad is gradient and gradient.eq(1).all()
     assert torch.get_rng_state().equal(state) and torch.get_num_threads() == threads
