@@ -95,37 +95,26 @@ def advised(output: str) -> tuple[list[str], int]:
     return shlex.split(shlex.split(arguments)[0]), int(scale)
 
 
-def test_each_up_trains_a_new_run_on_the_workers_that_are_there(cluster: Cluster) -> None:
-    for workers in (2, 1):
-        cluster.up(SHORT, workers)
+def test_each_up_trains_a_new_run_on_the_containers_that_are_there(cluster: Cluster) -> None:
+    for servers in ("1", "per-host"):
+        cluster.up([*SHORT, "--servers", servers], 1)
         statuses, output = cluster.end()
-        assert statuses == [0] * (workers + 1), output
+        assert statuses == [0, 0], output
         assert "--resume" not in output
-    assert [(run["status"], len(run["workers"])) for run in cluster.summaries()] == [("finished", 2), ("finished", 1)]
-
-
-def test_every_container_can_have_a_server_beside_its_worker(cluster: Cluster) -> None:
-    cluster.up([*SHORT, "--servers", "per-host"], 1)
-    statuses, output = cluster.end()
-    (config,) = (json.loads(path.read_text()) for path in cluster.folder.glob("runs/*/config.json"))
-    assert statuses == [0, 0] and (config["options"]["servers"], config["options"]["workers"]) == (2, 2), output
+    assert [(run["status"], len(run["workers"])) for run in cluster.summaries()] == [("finished", 1), ("finished", 2)]
 
 
 @pytest.mark.parametrize(
     ("rank", "cause"), [(0, "the server's container was killed"), (2, "the container worker-3 (rank 2) was killed")]
 )
-def test_a_killed_container_is_named_and_the_advice_resumes_the_run(cluster: Cluster, rank: int, cause: str) -> None:
+def test_a_killed_container_is_named_with_the_command_that_resumes(cluster: Cluster, rank: int, cause: str) -> None:
     cluster.up(LONG, 2)
     cluster.wait_for_checkpoint()
     cluster.kill(rank)
     statuses, output = cluster.end()
     assert statuses[0] != 0
     assert (output.count(cause), output.count("was killed")) == (1, 1), output
-    arguments, workers = advised(output)
-    cluster.up([*arguments, "--updates", "200"], workers)
-    statuses, output = cluster.end()
-    assert statuses == [0, 0, 0], output
-    assert json.loads((cluster.folder / "runs/a/config.json").read_text())["earlier_stages"][0]["until_version"] >= 5
+    assert advised(output) == ([*LONG, "--resume"], 2)
 
 
 def test_a_worker_that_dies_before_it_joins_does_not_hang_the_server(cluster: Cluster) -> None:
@@ -135,13 +124,17 @@ def test_a_worker_that_dies_before_it_joins_does_not_hang_the_server(cluster: Cl
     assert "the container worker-2 (rank 1) was killed" in output
 
 
-def test_a_stopped_server_saves_the_run(cluster: Cluster) -> None:
+def test_a_stopped_server_saves_the_run_and_its_advice_resumes_it(cluster: Cluster) -> None:
     cluster.up(LONG, 1)
     cluster.wait_for_checkpoint()
     cluster.containers[0].send_signal(signal.SIGTERM)
     statuses, output = cluster.end()
     assert (statuses, cluster.summaries()[0]["status"]) == ([130, 0], "interrupted"), output
-    assert advised(output) == ([*LONG, "--resume"], 1)
+    arguments, workers = advised(output)
+    cluster.up([*arguments, "--updates", str(cluster.summaries()[0]["updates"] + 5)], workers)
+    statuses, output = cluster.end()
+    assert statuses == [0, 0], output
+    assert json.loads((cluster.folder / "runs/a/config.json").read_text())["earlier_stages"][0]["until_version"] >= 5
 
 
 @pytest.mark.parametrize(

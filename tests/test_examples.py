@@ -1,5 +1,7 @@
 """The examples that need no download, the notebook in a real kernel."""
 
+import functools
+import runpy
 import sys
 import threading
 import time
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import nbformat
 import psutil
+import pytest
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
@@ -16,20 +19,24 @@ from tests.support import ROOT, mpiexec, run_command
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_cnn_under_mpiexec():
-    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "cnn_adam.py"])
-    assert command.status == 0, command.stderr
-    assert command.stdout.count("accuracy: ") == 1 and float(command.stdout.split()[-1]) > 0.95
+@pytest.fixture
+def without_ranks(monkeypatch):
+    """Each would take longer to import torch than to train."""
+    monkeypatch.setattr(psgd, "train", functools.partial(psgd.train, simulate=True, threads=1))
 
 
-def test_the_recommender():
-    command = run_command([*mpiexec(3), sys.executable, EXAMPLES / "recommender.py"])
-    assert command.status == 0, command.stderr
+def test_the_cnn(without_ranks, capsys):
+    runpy.run_path(EXAMPLES / "cnn_adam.py")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.95
+
+
+def test_the_recommender(without_ranks):
+    runpy.run_path(EXAMPLES / "recommender.py")
     run = psgd.load_run(*Path("runs").iterdir())
     assert run.summary["test_loss"] < 0.3 and run.config["options"]["tables"] == "users.weight items.weight"
 
 
-def test_the_gpt_on_a_local_text():
+def test_the_gpt_on_a_local_text_under_mpiexec():
     Path("text").write_text("The quick brown fox jumps over the lazy dog. " * 200)
     command = run_command([*mpiexec(2), sys.executable, EXAMPLES / "nanogpt.py", "text", "--steps", "120"])
     assert "fox jumps over the lazy dog" in command.stdout, command.stdout + command.stderr

@@ -20,7 +20,7 @@ CHECKOUT = Path(__file__).parents[1]
 MPIEXEC, SLURM, DOCKER = "launch/mpiexec.sh", "launch/slurm.sbatch", "docker/train.sh"
 TIMEOUT = 60
 
-# At its 30th gradient a worker does what the file `fault` says, once unless it says always.
+# At its 30th gradient a worker does what the file `fault` says, once.
 PROBLEM = """
 import os, pathlib, signal, time
 import numpy as np
@@ -37,14 +37,11 @@ class Faulty:
         out[:] = x
         if self.calls == 30 and (note := pathlib.Path("fault")).exists():
             fault = note.read_text()
-            if fault != "kill always":
-                note.unlink()
-            if fault.startswith("kill"):
+            note.unlink()
+            if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             elif fault == "raise":
                 raise ValueError("a fault of the problem")
-            elif fault == "diverge":
-                out[:] = np.nan
             elif fault == "dawdle":
                 self.pause = 0.2
         time.sleep(getattr(self, "pause", 0))
@@ -111,6 +108,13 @@ class Site:
         (self.bin / name).write_text(f"#!/bin/sh\n{script}\n")
         (self.bin / name).chmod(0o755)
 
+    def jobs_end_as(self, status: str, exit_status: int, out: str) -> None:
+        """An mpiexec that starts no rank, and leaves such a summary."""
+        (self.folder / out).mkdir()
+        summary = json.dumps({"status": status}, indent=2)
+        job = f"sleep 0.02; echo '{summary}' >'{out}/summary.json'; exit {exit_status}"  # files' times are coarse
+        self.stand_in("mpiexec", f'[ "$1" = --version ] && exit\n{job}')
+
     def as_root(self) -> None:
         """Whoever runs the tests, the script takes them for root, and its chown only logs."""
         self.stand_in("id", "echo 0")
@@ -132,22 +136,14 @@ def site(tmp_path):
 
 
 def test_mpiexec_takes_every_slot_and_restarts_a_killed_job(site):
-    (site.folder / "hosts").write_text("# either library's syntax\n\nlocalhost slots=2  # and a comment")
-    arguments = ["hosts", FAULTY, "--out=~/a 'run'"]
+    (site.folder / "hosts").write_text("# either library's syntax\n\nlocalhost slots=3  # and a comment")
+    arguments = ["hosts", FAULTY, "--out=~/a 'run'", "--servers", "2"]
     status, output = site.run(MPIEXEC, *arguments, fault="kill", HOME=str(site.folder))
     assert (status, output.count("resuming from the last checkpoint")) == (0, 1), output
     config = site.read("a 'run'/config.json")
-    assert len(config["ranks"]) == 2
+    assert (len(config["ranks"]), config["options"]["servers"], config["options"]["workers"]) == (3, 2, 1)
     assert 0 < config["earlier_stages"][0]["until_version"] < 30
     assert site.read("a 'run'/summary.json")["updates"] == 100
-
-
-def test_mpiexec_restarts_a_job_with_several_servers(site):
-    (site.folder / "hosts").write_text("localhost:4\n")
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a", "--servers", "2", fault="kill")
-    config = site.read("a/config.json")
-    assert status == 0 and config["earlier_stages"], output
-    assert (config["options"]["servers"], config["options"]["workers"]) == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -170,28 +166,33 @@ def test_docker_starts_containers_for_the_servers(site, servers, containers):
 
 
 def test_mpiexec_gives_up_after_three_restarts_and_says_how_to_go_on(site: Site) -> None:
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a run", "--updates=1000", fault="kill always")
-    assert (status not in (0, 2), output.count("resuming from the last checkpoint")) == (True, 3), output
+    site.jobs_end_as("running", 137, "a run")
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "a run")
+    assert (status, output.count("resuming from the last checkpoint")) == (137, 3), output
     assert output.endswith("repeat the command with --out a\\ run --resume\n")
 
 
 def test_mpiexec_does_not_restart_when_told_not_to_nor_for_a_summary_left_by_an_earlier_kill(site):
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", "--restarts", "0", fault="kill")
-    assert status not in (0, 2)
+    site.jobs_end_as("running", 137, "run")
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", "--restarts", "0")
+    assert status == 137
     assert "resuming from" not in output
     assert "a rank was killed" in output
     assert "--out run --resume" in output
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--out", "run", "--restarts", "2", "--no-such-option")
-    assert (status, output.count("unknown option")) == (2, 1), output
-    assert "cut short" not in output
+    site.stand_in("mpiexec", "echo refused; exit 2")
+    assert site.run(MPIEXEC, "hosts", FAULTY, "--out", "run") == (2, "refused\n")
 
 
-@pytest.mark.parametrize(("fault", "ending"), [("raise", "failed"), ("diverge", "diverged")])
-def test_mpiexec_does_not_restart_a_run_that_ended_badly(site, fault, ending):
-    status, output = site.run(MPIEXEC, "hosts", FAULTY, "--restarts", "2", fault=fault)
+def test_mpiexec_does_not_restart_a_run_that_failed(site):
+    status, output = site.run(MPIEXEC, "hosts", FAULTY, fault="raise")
     (summary,) = site.folder.glob("runs/*/summary.json")
-    assert (status, site.read(summary)["status"]) == (1, ending), output
+    assert (status, site.read(summary)["status"]) == (1, "failed"), output
     assert "cut short" not in output
+
+
+def test_mpiexec_does_not_restart_a_run_that_diverged(site):
+    site.jobs_end_as("diverged", 1, "run")
+    assert site.run(MPIEXEC, "hosts", FAULTY, "--out", "run") == (1, "")
 
 
 def test_mpiexec_stays_stopped_after_a_signal(site):
@@ -257,8 +258,9 @@ def test_slurm_refuses_a_single_task(site: Site, name: str) -> None:
 
 
 def test_slurm_says_how_to_go_on_after_a_killed_rank(site: Site) -> None:
-    status, output = site.batch("--out=~/run", fault="kill", HOME=str(site.bin))
-    assert status not in (0, 2)
+    site.jobs_end_as("running", 137, f"{site.bin}/run")
+    status, output = site.batch("--out=~/run", HOME=str(site.bin))
+    assert status == 137
     assert output.endswith(f"submit again with --out {site.bin}/run --resume\n")
 
 
