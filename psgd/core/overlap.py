@@ -3,11 +3,15 @@
 A row is all that feeds one output unit. Let w be all that gradient g would move it by over the life of the momentum β,
 and τ the delay. Each row gets its own share of w:
 
-    share = clip(1 + g · (x − x_read) / (κ g · w), floor, 1)
+    share = clip(1 + g · (x − x_read) / (κ g · w), floor, 2)
 
-Where the gradients agree, N of them make about one step, and where they are noise, each counts in full. The floor is a
-synchronous round's mean. With momentum, the row makes at once the steps that it would have made by now,
-(1 − β^τ) share w, and g joins the momentum decayed by β^τ (Shi, Yang and Li, 2024). At delay 0 nothing changes.
+Where the gradients agree, N of them make about one step, and where they are noise, each counts in full on average. The
+floor is a synchronous round's mean.
+
+Momentum steadies a step only if it lasts much longer than the delay. So it decays by b = β^(1/k) for the stretch
+k = min(τ + 1, 16), as slowly as in a synchronous run. The row makes (1 − b^2τ) share w at once, and the rest through the
+momentum. That is the steps that g would have made by now (Shi, Yang and Li, 2024), and those that it will make before
+the next reader's gradient arrives. At delay 0 nothing changes.
 """
 
 import functools
@@ -23,6 +27,7 @@ from psgd.host.team import TEAM
 
 _SPIKE = 4.0  # times the usual |g|², above which a gradient's share is cut
 _WINDOW = 8  # gradients of each worker, over which the usual |g|² is a mean
+LONGEST_STRETCH = 16  # beyond it, a run of ordinary length would end before its momentum is spent
 _SHAPELESS_ROW = 64  # values, where a problem's vector is one flat tensor
 
 
@@ -37,7 +42,7 @@ def row_edges(shapes: list[tuple[int, ...]]) -> np.ndarray:
 class Method(NamedTuple):
     """An optimizer, as far as the rule must know it. Over the life of the momentum, g moves a weight by w.
 
-    Without a second moment w = lr g. With one, w = lr g / (√(v / (1 − bias^t)) + eps), where v ← kept v + added g².
+    Without a second moment w = lr g. With one, w = lr g / (√v + eps), where v ← kept v + added g².
     """
 
     lr: float
@@ -46,11 +51,12 @@ class Method(NamedTuple):
     shrink: float = 0.0  # the part of each weight that a step takes off apart from that
     takes_step: bool = True  # False where no optimizer follows
     weight: float = 1.0  # of g in the momentum
+    lead: float = 1.0  # β for Nesterov's momentum, whose steps are one ahead
     sums_scaled: bool = False  # whether the momentum takes g after its division
     kept: float = 0.0
     added: float = 0.0
     eps: float = 0.0
-    bias: float = 0.0
+    is_debiased: bool = False  # whether both moments are divided by the weight of their terms so far
     lr_decay: float = 0.0  # lr is divided by 1 + lr_decay × the steps so far
 
 
@@ -66,7 +72,7 @@ class Overlap(Rule):
         self._read, self.delay = x, 0.0  # of the open update, as means over its gradients
         self.edges = row_edges(self.shapes)
         self._scratch, self._none = np.empty(np.diff(self.edges).max(initial=0), x.dtype), x[:0]
-        self._whole = np.array([[0, len(self.edges) - 1, 0, 0]])
+        self._whole = np.array([[0, len(self.edges) - 1, 0, 0, 1]])
         self._plain = np.array([Method(0.0, takes_step=False)], np.float64)
         if workers > 1:  # loaded now, before the clock starts
             self.apply(x, x, self._whole[:0], self._plain)

@@ -8,7 +8,7 @@ row, the last version that had this value, the row's entry before it, and how ma
 import numpy as np
 
 from psgd.compiling import compiled, vectorised
-from psgd.core.overlap_kernel import limits
+from psgd.core.overlap_kernel import share_of
 
 ROW, UNTIL, BEFORE, UPDATES = range(4)
 
@@ -109,11 +109,11 @@ def step(
         share, late, overlap, own = 1.0, 1.0, number(0), number(0)
         for j in range(width):
             own += g[j] * g[j] * scales[j]
-        if found and lr * own > 0:
-            read, (kappa, floor) = old[found], limits(beta, float(delay))
+        if found:
+            read = old[found]
             for j in range(width):
                 overlap += g[j] * (x[j] - read[j])
-            share, late = max(floor, min(1.0, 1 + overlap / (kappa * lr * own))), beta ** float(delay)
+            share, late = share_of(overlap, lr * own, beta, float(delay)), beta ** float(delay)
         made, promised = made + share * lr * own, promised + lr * own
         if beta:
             m, joining, at_once = momentum[ids[at]], number((1 - beta) * share * late), number(share * (1 - late))

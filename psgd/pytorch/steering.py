@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn, optim
 
-from psgd.core.overlap import Method, Overlap
+from psgd.core.overlap import LONGEST_STRETCH, Method, Overlap
 from psgd.core.rule import Update
 from psgd.pytorch.flat_model import Slot
 from psgd.pytorch.optimizers import group_places, groups_of, hooks_of
@@ -20,15 +20,18 @@ Described = tuple[Method, str | None, str | None]  # with the keys of the state 
 
 
 def _sgd(group: Group, lr: float) -> Described:
-    beta = group["momentum"]
-    return Method(lr * (1 - group["dampening"]) / (1 - beta) if beta else lr, beta, group["weight_decay"]), None, None
+    beta, decay, weight = group["momentum"], group["weight_decay"], 1 - group["dampening"]
+    if not beta:
+        return Method(lr, decay=decay), None, None
+    method = Method(lr * weight / (1 - beta), beta, decay, weight=weight, lead=beta if group["nesterov"] else 1.0)
+    return method, "momentum_buffer", None
 
 
 def _adam(group: Group, lr: float, is_decoupled: bool = False) -> Described:
     (beta, kept), decay = group["betas"], group["weight_decay"]
     decay, shrink = (0.0, lr * decay) if group.get("decoupled_weight_decay", is_decoupled) else (decay, 0.0)
-    method = Method(lr, beta, decay, shrink, weight=1 - beta, kept=kept, added=1 - kept, eps=group["eps"], bias=kept)
-    return method, "exp_avg", "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
+    method = Method(lr, beta, decay, shrink, weight=1 - beta, kept=kept, added=1 - kept, eps=group["eps"])
+    return method._replace(is_debiased=True), "exp_avg", "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
 
 
 def _rmsprop(group: Group, lr: float) -> Described:
@@ -55,7 +58,10 @@ def can_steer(optimizer: optim.Optimizer, dense: Sequence[nn.Parameter]) -> bool
     """On these parameters. A subclass or a hook may step otherwise."""
     in_vector = set(map(id, dense))
     return not hooks_of(optimizer) and all(
-        type(member) in _METHODS and not (group["maximize"] or group.get("centered") or group.get("momentum", 0) >= 1)
+        type(member) in _METHODS
+        and not (
+            group["maximize"] or group.get("centered") or max(group.get("momentum", 0), group.get("dampening", 0)) >= 1
+        )
         for member, group in groups_of(optimizer)
         if not in_vector.isdisjoint(map(id, group["params"]))
     )
@@ -79,9 +85,9 @@ class Steering:
             (parameter, slot) for parameter, slot in zip(parameters, slots, strict=True) if id(parameter) in places
         ]
         self._tensors = np.array(
-            [[*rule.edges.searchsorted([s.elements.start, s.elements.stop]), places[id(p)], 0] for p, s in stepped],
+            [[*rule.edges.searchsorted([s.elements.start, s.elements.stop]), places[id(p)], 0, 1] for p, s in stepped],
             np.int64,
-        ).reshape(-1, 4)
+        ).reshape(-1, 5)
         self._moments = (
             np.zeros(x.shape, x.dtype),
             np.zeros(x.shape, x.dtype),
@@ -97,27 +103,26 @@ class Steering:
             for place, (member, group) in enumerate(groups)
         ]
         guard = self._rule.guard(gradient) if any(method.beta for method, _, _ in described) else 1.0
-        if not self._rule.delay:
+        if not (self._rule.delay and self._homes):
             return
-        self._tensors[:, 3] = [
-            self._steps_of(groups[place][0], parameter, described[place], homes)
+        self._tensors[:, 3:] = [
+            self._steps_and_stretch(groups[place][0], parameter, described[place], homes)
             for parameter, place, homes in self._homes
         ]
         methods = np.array([method for method, _, _ in described], np.float64)
         update.share = self._rule.apply(self._x, gradient, self._tensors, methods, guard, self._moments)
 
     @staticmethod
-    def _steps_of(
+    def _steps_and_stretch(
         member: optim.Optimizer, parameter: nn.Parameter, described: Described, homes: list[torch.Tensor]
-    ) -> int:
-        """-1 for a parameter that has no gradient, or no moments yet. The first step of one is taken whole."""
-        if parameter.grad is None:
-            return -1
-        if described[2] is None:
-            return 0
-        if not (state := member.state.get(parameter)):
-            return -1
-        for key, home in zip(described[1:], homes, strict=True):
+    ) -> tuple[int, int]:
+        """-1 steps for a parameter that has no gradient, or no moments yet. The first step of one is taken whole."""
+        state, keys = member.state.get(parameter, {}), described[1:]
+        if parameter.grad is None or any(key and state.get(key) is None for key in keys):
+            return -1, 1
+        for key, home in zip(keys, homes, strict=True):
             if key and state[key] is not home:
+                if state[key].is_sparse:  # SGD's momentum of a sparse gradient, which cannot be a view
+                    return 0, 1
                 state[key] = home.copy_(state[key])
-        return int(state["step"])
+        return int(state.get("step", 0)), LONGEST_STRETCH

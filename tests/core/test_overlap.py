@@ -30,13 +30,13 @@ def network():
 
 
 def by_hand(name, weights, gradient_at, delays):
-    """The rule with its own optimizers, which keep the momentum m and the second moment v."""
+    """The rule with its own optimizers, which keep the second moment v and the steps p that are still to be made."""
     settings = OPTIMIZERS[name]([torch.zeros(1)]).defaults
     beta, second = settings.get("betas", (settings.get("momentum", 0), settings.get("alpha")))
     history, usual, shares = [weights], 0, []
-    m, v = ([torch.zeros_like(x) for x in weights] for _ in "mv")
+    p, v = ([torch.zeros_like(x) for x in weights] for _ in "pv")
     for t, delay in enumerate(delays, 1):
-        gradients, lr = gradient_at(history[-1 - delay], t - 1), settings["lr"]
+        gradients, slow = gradient_at(history[-1 - delay], t - 1), beta ** (1 / (delay + 1))
         square = sum(g.square().sum() for g in gradients)
         allowed = min(square, 4 * (usual := usual or square))
         usual, new, made, promised = usual + (allowed - usual) / (8 * 4), [], 0, 0
@@ -44,22 +44,24 @@ def by_hand(name, weights, gradient_at, delays):
             v[i] = v[i] + g * g if second is None else second * v[i] + (1 - second) * g * g
             root = (v[i] / (1 - second**t if "adam" in name else 1)).sqrt() + settings.get("eps", 0)
             root = root if "eps" in settings else 1
-            weight = 1 - beta if "adam" in name else 1 - settings.get("dampening", 0)
+            weight = 1 - beta if "adam" in name else 1 - settings.get("dampening", 0) * (t > 1)
             lr = settings["lr"] / (1 + (t - 1) * settings.get("lr_decay", 0))
             w = lr * weight / (1 - beta) * g / root
             axes = tuple(range(x.ndim > 1, x.ndim))
             overlap, own = (g * (x - read)).sum(axes, keepdim=True), (g * w).sum(axes, keepdim=True)
-            kappa, floor, guard = (
-                ((1 - beta) ** 0.5, 1 / (delay + 1), allowed / square) if beta else (0.5, 1 / (2 * delay + 1), 1)
-            )
-            share = guard * (1 + overlap / (kappa * own)).clamp(floor, 1) if delay else torch.ones_like(own)
-            made, promised, late = made + (share * own).sum(), promised + own.sum(), beta**delay
-            joining = share * late * g / (root if "rmsprop" in name else 1)
-            m[i] = beta * m[i] + (weight if t > 1 or "adam" in name else 1) * joining
-            step = joining + beta * m[i] if name == "nesterov" else m[i]
-            step = step / (1 - beta**t if "adam" in name else 1) / (1 if "rmsprop" in name else root)
+            kappa = (1 - beta) ** 0.5 if beta else torch.where(overlap < 0, 0.5, 1)
+            floor, guard = (1 / (delay + 1), allowed / square) if beta else (1 / (2 * delay + 1), 1)
+            share = guard * (1 + overlap / (kappa * own)).clamp(floor, 2) if delay else torch.ones_like(own)
+            made, promised = made + (share * own).sum(), promised + own.sum()
+            late = slow ** (2 * delay) * (beta if name == "nesterov" else 1)
+            unit = root if "adam" in name else 1  # Adam divides its momentum by the second moment of the day
+            pending = p[i] / unit + share * late * w
+            step, p[i] = share * (1 - late) * w + (1 - slow) * pending, slow * pending * unit
+            step = step / (1 - beta**t) if "adam" in name and not delay else step
             shrink = lr * settings["weight_decay"]
-            new.append((x + (1 - share) * shrink * x - share * (1 - late) * w) * (1 - shrink) - lr * step)
+            # The optimizer's decay also meets what the rule has moved beforehand.
+            own_step = (1 - beta) / (beta or 1) * slow * pending / (1 - beta**t) if shrink else 0
+            new.append((x + (1 - share) * shrink * x - (step - own_step)) * (1 - shrink) - own_step)
         history.append(new)
         shares.append(float(made / promised))
     return history[-1], shares
@@ -129,7 +131,7 @@ def test_groups_clipping_and_a_scheduler_learn_resume_and_replay(options):
     train(updates=30)
     problem, run = train(updates=90)
     audit(run)
-    assert run.metrics.loss.iloc[-1] < run.metrics.loss[0] / 2 and applied(run).share.between(0, 1).all()
+    assert run.metrics.loss.iloc[-1] < run.metrics.loss[0] / 2 and applied(run).share.between(0, 2).all()
     assert psgd.replay(run, problem).identical
 
 
@@ -152,7 +154,8 @@ def test_a_step_at_which_con_diverges_converges_and_the_summary_says_what_the_wo
     with pytest.raises(psgd.Diverged):
         simulate("quadratic", **options | {"epochs": 99})
     run = simulate("quadratic", algorithm="auto", quiet=False, **options)
-    assert run.summary["loss"] < 1e-2 and run.summary["mean_share"] == pytest.approx(run.ledger.share.mean(), rel=1e-3)
+    assert run.summary["loss"] < run.metrics.loss[0] / 1000
+    assert run.summary["mean_share"] == pytest.approx(run.ledger.share.mean(), rel=1e-3)
     assert run.summary["effective_workers"] < 4 and "more workers would help little" in capsys.readouterr().out
     assert "Shares" in psgd.report(run).read_text()
 
