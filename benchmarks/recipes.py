@@ -1,4 +1,4 @@
-"""Serial training recipes. The overlap rule was not tuned to any of them.
+"""Serial training recipes. Of them, only `cnn` and `transformer` helped to choose the overlap rule's constants.
 
 Step sizes were chosen with `python benchmarks/quality.py --step-sizes`, which runs one worker only.
 """

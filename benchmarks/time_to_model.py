@@ -38,7 +38,7 @@ from psgd.core.worker_times import worker_times
 from psgd.options.declared import Options
 from psgd.runs.time_use import time_use
 
-PADDING = {"cnn": 0.1, "transformer": 0.1, "recommender": 0.02}  # seconds of a gradient
+PADDING = {"cnn": 0.1, "transformer": 0.2, "recommender": 0.03}  # seconds of a gradient, so that 2 cores keep up
 _TIMED_SECONDS, _FEWEST_TIMED_STEPS = 4.0, 12  # for DDP's step, at an even pace
 _TRIAL_SECONDS = 3.0
 
@@ -160,19 +160,24 @@ def seconds_to(target: float, curve: Iterable[Sequence[float]]) -> float:
 
 
 def row_of(losses: dict[str, Any], seconds: dict[str, float], ours: dict[str, Any]) -> list[str]:
+    def ddp_times(targets: Sequence[float]) -> dict[str, float]:
+        return {
+            hook: statistics.median(
+                seconds_to(target, zip(np.linspace(0, whole, EVALUATIONS + 1)[1:], curve, strict=True))
+                for target, curve in zip(targets, losses[hook]["losses"], strict=True)
+            )
+            for hook, whole in seconds.items()
+        }
+
     targets = [curve[-1] for curve in losses[HOOKS[0]]["losses"]]
-    times = {
-        hook: statistics.median(
-            seconds_to(target, zip(np.linspace(0, whole, EVALUATIONS + 1)[1:], curve, strict=True))
-            for target, curve in zip(targets, losses[hook]["losses"], strict=True)
-        )
-        for hook, whole in seconds.items()
-    }
-    best, own = min(times, key=times.__getitem__), statistics.median(map(seconds_to, targets, ours["curves"]))
-    ends = [statistics.median(curve[-1][place] for curve in ours["curves"]) for place in (0, 1)]
+    times, own = ddp_times(targets), statistics.median(map(seconds_to, targets, ours["curves"]))
+    best, (ends, last) = min(times, key=times.__getitem__), np.array([curve[-1] for curve in ours["curves"]]).T
+    ending = f"{np.median(last):.3f} after {np.median(ends):.1f}"
+    if own == math.inf:
+        ending += f", which takes DDP {min(ddp_times(last).values()):.1f}"
     return [
         f"{statistics.median(targets):.3f}", f"{times[HOOKS[0]]:.1f}", f"{times[best]:.1f} ({best})", ours["flags"],
-        f"{own:.1f}", f"{own / times[best]:.2f}", f"{own / times[HOOKS[0]]:.2f}", f"{ends[1]:.3f} after {ends[0]:.1f}",
+        f"{own:.1f}", f"{own / times[best]:.2f}", f"{own / times[HOOKS[0]]:.2f}", ending,
     ]  # fmt: skip
 
 

@@ -9,9 +9,9 @@ Where the gradients agree, N of them make about one step, and where they are noi
 floor is a synchronous round's mean.
 
 Momentum steadies a step only if it lasts much longer than the delay. So it decays by b = β^(1/k) for the stretch
-k = min(τ + 1, 16), as slowly as in a synchronous run. The row makes (1 − b^2τ) share w at once, and the rest through the
-momentum. That is the steps that g would have made by now (Shi, Yang and Li, 2024), and those that it will make before
-the next reader's gradient arrives. At delay 0 nothing changes.
+k = min(τ + 1, 16), as slowly as in a synchronous run. The row makes (1 − b^2τ) share w at once, and the rest through
+the momentum. That is the steps that g would have made by now (Shi, Yang and Li, 2024), and those that it will make
+before the next reader's gradient arrives. At delay 0 nothing changes.
 """
 
 import functools

@@ -5,7 +5,6 @@ import numpy as np
 
 from psgd.compiling import vectorised
 
-
 _GREATEST_SHARE = 2.0  # as far above 1 as the floor can be below, so that noise averages out
 
 
