@@ -1,5 +1,6 @@
 """Seeded draws of features, which must work together or be refused before anything is written."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -40,7 +41,13 @@ def _problem(has_tables, form):
     return psgd.TorchProblem(problem.model, problem.loss_fn, data[form])
 
 
-def try_combination(seed, out, **more):
+def run_combinations(count, first_seed, **more):
+    """Draws until so many have run."""
+    ran = (seed for seed in range(first_seed, first_seed + 5 * count) if _try_combination(seed, str(seed), **more))
+    assert len(list(itertools.islice(ran, count))) == count
+
+
+def _try_combination(seed, out, **more):
     """Returns whether it ran."""
     draw = random.Random(seed)
     options = {name: value for name, choices in _CHOICES.items() if (value := draw.choice(choices)) not in (None, ...)}

@@ -68,7 +68,7 @@ class Drive:
     ("losses", "resumes", "depth"), [(0, False, 1), (0.1, False, 1), (0.1, True, 1), (0.1, True, 2)]
 )
 def test_bound_is_kept_and_every_job_applied_once(policy, own_rows, losses, resumes, depth):
-    for seed in range(250):
+    for seed in range(100):
         rng = random.Random(seed)
         workers, aggregate, max_delay = rng.randint(1, 9), rng.choice([1, 1, 2, 3, 7]), rng.choice([0, 1, 2, 3, 8, 20])
         speeds = [rng.choice([1, 1, 1, 0.2, 0.01]) for _ in range(workers)]

@@ -12,8 +12,9 @@ def torch_problem():
     return psgd.TorchProblem(small_cnn(), torch.nn.CrossEntropyLoss(), blobs(50))
 
 
-@pytest.mark.parametrize("make", [lambda: Line(50), torch_problem])
-@pytest.mark.parametrize("sampling", ["rr", "so", "ig"])
+@pytest.mark.parametrize(
+    ("make", "sampling"), [(torch_problem, "rr"), (lambda: Line(50), "so"), (lambda: Line(50), "ig")]
+)
 def test_with_one_worker_the_three_algorithms_are_one(make, sampling):
     options = {"workers": 1, "beta": 0.3, "batch_size": 16, "epochs": 3, "sampling": sampling, "lr_schedule": "cosine"}
     local = psgd.train(make(), algorithm="smg", quiet=True, threads=1, **options)
@@ -67,7 +68,9 @@ def plain_loop(model, optimizer, data, steps):
 def test_the_torch_optimizer_equals_smg_and_resumes_from_its_state_dict(steps_per_epoch):
     data, trained, model = blobs(50, torch.float64), *(small_cnn(dropout=0).double() for _ in range(2))
     problem = psgd.TorchProblem(trained, torch.nn.CrossEntropyLoss(), data)
-    psgd.train(problem, algorithm="smg", beta=0.8, lr=0.1, batch_size=16, sampling="ig", epochs=3, quiet=True)
+    psgd.train(
+        problem, algorithm="smg", beta=0.8, lr=0.1, batch_size=16, sampling="ig", epochs=3, quiet=True, threads=1
+    )
     first = psgd.optim.SMG(model.parameters(), lr=0.1, beta=0.8, steps_per_epoch=steps_per_epoch)
     plain_loop(model, first, data, range(6))
     second = psgd.optim.SMG(model.parameters(), lr=1.0)

@@ -1,8 +1,23 @@
+import gc
+
 import pytest
+import torch
 from mpi4py import MPI
 
 import psgd
 from psgd.host import provenance
+
+torch.set_num_threads(1)  # outside a run too, since the ranks outnumber the cores
+
+
+@pytest.fixture(autouse=True, scope="session")
+def imports_frozen():
+    """Each full collection would otherwise walk torch's million objects, on every rank."""
+    gc.disable()
+    import torch._dynamo  # noqa: F401  (the first optimizer would)
+
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

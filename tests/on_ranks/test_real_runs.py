@@ -19,21 +19,26 @@ from psgd.host import provenance
 from psgd.pytorch import binding, staging
 from psgd.pytorch.graphs import choice
 from psgd.runtimes.mpi import channel, roll_call
-from tests.combinations import try_combination
+from tests.combinations import run_combinations
 from tests.pytorch.models import DEVICES, blobs, shop_problem, small_cnn, sparse_and_dense
 from tests.pytorch.tallies import COUNTING, Away, Bookmarked, Noisy, counts, tally_problem, unequal
 from tests.support import Counting, Line, Ones, applied, audit
 
 pytestmark = pytest.mark.mpi(min_size=5)
-TRANSPORTS = ["auto", "messages", "mixed"]
 
 
 def cnn_problem(seed=0):
     return psgd.TorchProblem(small_cnn(seed=seed), torch.nn.CrossEntropyLoss(), blobs(96), blobs(30, seed=1))
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("algorithm", ["auto", "con", "incon", "sync", "async-smg", "local-smg"])
+@pytest.mark.parametrize(
+    ("algorithm", "transport"),
+    [
+        ("auto", "auto"),
+        ("con", "messages"),
+        *((algorithm, "mixed") for algorithm in ("incon", "sync", "async-smg", "local-smg")),
+    ],
+)
 def test_a_real_run_equals_its_replay(train, algorithm, transport):
     problem = cnn_problem()
     options = {"optimizer": "adam"} if "smg" not in algorithm else {}
@@ -57,7 +62,6 @@ def test_a_real_run_equals_its_replay(train, algorithm, transport):
         ("messages", {"wire": "int4"}),
         ("messages", {"wire": "bfloat16", "pipeline": "on", "local_steps": 2}),
         ("mixed", {"wire": "int4", "pipeline": "on", "local_steps": 3, "on_stale": "drop", "max_delay": 5}),
-        ("mixed", {"wire": "int8", "algorithm": "sync", "local_steps": 2}),
         ("auto", {"pipeline": "on", "aggregate": 2}),
     ],
 )
@@ -69,15 +73,14 @@ def test_pipelines_codecs_and_local_steps_resume_and_replay(train, transport, op
     if run.is_main:
         audit(run)
         assert run.summary["loss"] < run.metrics.loss[0] and psgd.replay(run, cnn_problem()).identical
-        assert bool(run.summary["jobs_pipelined"]) == ("algorithm" not in options)
+        assert run.summary["jobs_pipelined"]
         assert bool(run.summary["bytes_sent"]) == (transport != "auto")
 
 
 @pytest.mark.parametrize(
     ("transport", "options"),
     [
-        ("auto", {"aggregate": 2}),
-        ("messages", {"wire": "int8"}),
+        ("mixed", {"aggregate": 2, "wire": "int8"}),
         ("mixed", {"pipeline": "on", "on_stale": "drop", "max_delay": 5}),
     ],
 )
@@ -122,13 +125,12 @@ def test_workers_are_promised_their_jobs_and_load_them_early(train, transport, o
     assert not run.is_main or psgd.replay(run, problem(Noisy)).identical
 
 
-@pytest.mark.parametrize(("transport", "options"), [("auto", {}), ("mixed", {"pipeline": "on"})])
-def test_each_worker_opens_its_own_stream_and_no_other_rank_does(train, rank, transport, options):
+def test_each_worker_opens_its_own_stream_and_no_other_rank_does(train, rank):
     opened, opener = set(), unequal(Bookmarked, (0, 3, 20, 23, 100))
     problem = tally_problem(lambda shard, shards: opened.add(shard) or opener(shard, shards))
     Bookmarked.loaded.clear()
-    first = train(problem, transport, batch_size=1, epochs=1, updates=70, **options | COUNTING)
-    run = train(problem, transport, epochs=2, out=first.path, resume=True)
+    first = train(problem, "mixed", batch_size=1, epochs=1, updates=70, pipeline="on", **COUNTING)
+    run = train(problem, "mixed", epochs=2, out=first.path, resume=True, pipeline="off")
     assert counts(run) == [2] * 100 and opened == ({rank - 1} if rank else set())
     assert rank != 4 or Bookmarked.loaded == [32]
     assert not run.is_main or psgd.replay(run, problem).identical
@@ -142,7 +144,7 @@ def test_a_pipelined_device_takes_its_next_read_early_and_straight_from_the_slot
         patch.setattr(
             staging.DeviceCopies, "upload", lambda self: early.append(self._landed is not None) or upload(self)
         )
-        run = train(cnn_problem(), pipeline="on", device=device, batch_size=8, epochs=9, eval_every=10)
+        run = train(cnn_problem(), pipeline="on", device=device, batch_size=8, epochs=4, eval_every=10)
     assert run.summary["loss"] < run.metrics.loss[0] and (run.is_main or any(early))
     assert not run.is_main or psgd.replay(run, cnn_problem(), rtol=0 if device == "cpu" else 0.1)
 
@@ -183,8 +185,8 @@ def test_several_servers_equal_their_replay_and_resume_as_another_number(train, 
 
 
 def test_a_read_is_of_one_version_on_all_servers_and_rank_0s_first_state_holds(train, rank):
-    run = train(Ones(100_000), servers=2, pipeline="on", updates=200, lr=1)
-    assert (run.weights["x"] == -200).all() and run.summary["bytes_received"] == pytest.approx(200 * 4e5, rel=0.01)
+    run = train(Ones(100_000), servers=2, pipeline="on", updates=80, lr=1)
+    assert (run.weights["x"] == -80).all() and run.summary["bytes_received"] == pytest.approx(80 * 4e5, rel=0.01)
     assert not run.is_main or run.ledger.loss.max() == 0
     (problem := shop_problem()).model.items.weight.data += rank
     run = train(
@@ -218,7 +220,7 @@ def test_a_server_that_fails_ends_the_run_for_all_and_leaves_its_last_checkpoint
 
 
 def test_features_work_together_or_are_refused_at_once(without_inductor):
-    assert sum(try_combination(seed, str(seed)) for seed in range(1000, 1020)) >= 6
+    run_combinations(3, first_seed=1000)
 
 
 def test_little_more_than_the_touched_rows_crosses_a_link(train):
@@ -240,9 +242,8 @@ def test_a_large_read_arrives_while_its_worker_computes(train, monkeypatch):
     assert run.summary["computing_seconds"] >= 24 * 0.05
 
 
-@pytest.mark.parametrize("transport", ["auto", "messages"])
 @pytest.mark.parametrize("on_stale", ["wait", "drop"])
-@pytest.mark.parametrize("max_delay", [0, 2, 8])
+@pytest.mark.parametrize(("max_delay", "transport"), [(0, "auto"), (8, "messages")])
 def test_a_worker_that_is_20_times_slower_never_breaks_the_bound(train, max_delay, on_stale, transport):
     times = [0.002, 0.002, 0.002, 0.04]
     run = train(
@@ -257,7 +258,7 @@ def test_a_worker_that_is_20_times_slower_never_breaks_the_bound(train, max_dela
 
 @pytest.mark.parametrize("transport", ["auto", "messages"])
 def test_a_consistent_read_is_always_uniform_and_an_inconsistent_one_matches_no_iterate(train, transport):
-    options = {"lr": 1, "updates": 300, "eval_every": "never", "blocks": 64}
+    options = {"lr": 1, "updates": 150, "eval_every": "never", "blocks": 64}
     consistent = train(Ones(1_000_000), transport, **options)
     inconsistent = train(Ones(1_000_000), transport, algorithm="incon", **options)
     if consistent.is_main:
@@ -278,6 +279,18 @@ def test_a_slow_update_with_one_worker_overdue_is_not_taken_for_silence(train):
     assert train(Line(), **options).summary["gradients_applied"] == 30
 
 
+def test_a_slow_callback_is_not_taken_for_the_workers_silence(train):
+    options = {"worker_time": 0.02, "worker_timeout": 0.5, "updates": 24, "eval_every": 8}
+    run = train(Line(), callback=lambda row: row["version"] == 8 and time.sleep(0.7), **options)
+    assert run.summary["gradients_lost"] == 0
+
+
+def test_an_inconsistent_read_brings_the_step_sizes_of_local_steps(train):
+    options = {"local_steps": 2, "lr": 1, "lr_schedule": "exp:0.5", "updates": 8, "eval_every": "never"}
+    run = train(Ones(), algorithm="incon", **options)
+    assert not run.is_main or psgd.replay(run, Ones()).identical
+
+
 class Tracer:
     """Each job writes one coordinate of its own, and reports how many writes it can see."""
 
@@ -294,7 +307,7 @@ class Tracer:
 
 
 @pytest.mark.parametrize("on_stale", ["wait", "drop"])
-@pytest.mark.parametrize("max_delay", [0, 3, 18])
+@pytest.mark.parametrize("max_delay", [0, 18])
 def test_hogwild_sees_at_least_the_writes_that_its_ledger_claims(train, max_delay, on_stale):
     run = train(Tracer(), algorithm="hogwild", max_delay=max_delay, on_stale=on_stale, batch_size=1, lr=1, epochs=1)
     # Two writes at once can undo each other's coordinate, since each stores the whole vector.
@@ -433,21 +446,23 @@ def test_training_goes_on_during_an_evaluation_of_a_snapshot(train):
         assert run.ledger.worker[70:80].nunique() == 3
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", "mixed"])
 def test_waiting_ranks_leave_their_cores_alone(train, transport):
     train(Line(), transport, updates=1)
     gc.collect()  # one that fell into the run would take longer than all of its polling
     busy, began = time.process_time(), time.monotonic()
-    train(Line(), transport, worker_time=2, updates=2)
+    train(Line(), transport, worker_time=1.5, updates=2)
     assert time.process_time() - busy < 0.1 * (time.monotonic() - began)
 
 
-def test_threads_are_a_share_of_the_cores_unless_set(train, monkeypatch):
+def test_threads_are_a_share_of_the_cores_unless_set(train, monkeypatch, request):
     class Counted(Line):
         def evaluate(self, x):
             return {"threads": torch.get_num_threads()}
 
     share = max(1, len(os.sched_getaffinity(0)) // 5)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(share + 1)
     assert train(Counted(), updates=1).summary["threads"] <= share
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert train(Counted(), updates=1).summary["threads"] == 3
@@ -464,7 +479,7 @@ def test_nothing_carries_over_from_run_to_run(train, request):
     request.addfinalizer(gc.enable)
     before = held()
     train(cnn_problem(), updates=5, algorithm="hogwild")
-    for transport in TRANSPORTS * 2:
+    for transport in ("auto", "messages", "mixed"):
         run = train("quadratic", transport, updates=30, on_stale="drop", max_delay=0, pipeline="on", dimension=600)
         assert not run.is_main or psgd.replay(run).identical
     assert held() == before

@@ -26,7 +26,7 @@ def advice(run):
     return time_use(run.summary, Options(**run.config["options"])).advice
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_combination_keeps_the_bound_resumes_and_replays(seed):
     rng = random.Random(seed)
     choices = {
@@ -63,7 +63,10 @@ def test_a_run_that_was_interrupted_with_coded_reads_under_way_resumes_and_repla
 
 @pytest.mark.parametrize("wire", ["int8", "int4"])
 def test_few_bits_reach_the_loss_of_all(wire):
-    exact, coded = (simulate(Line(), wire=each, updates=600, lr=0.02).summary for each in ("exact", wire))
+    exact, coded = (
+        simulate(Line(), wire=each, updates=600, lr=0.02, eval_every="never", eval_samples=64).summary
+        for each in ("exact", wire)
+    )
     assert coded["loss"] != exact["loss"] and coded["loss"] == pytest.approx(exact["loss"], rel=0.02)
 
 

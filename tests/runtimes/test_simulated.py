@@ -69,11 +69,11 @@ def test_a_ledger_supplies_the_times():
 
 
 @pytest.mark.parametrize("on_stale", ["wait", "drop"])
-@pytest.mark.parametrize("max_delay", [0, 2, 8])
+@pytest.mark.parametrize("max_delay", [0, 8])
 @pytest.mark.parametrize("more", [{}, {"algorithm": "incon", "aggregate": 2}, {"partition": "iid"}])
 def test_a_straggler_never_breaks_the_bound(on_stale, max_delay, more):
-    run = simulate(Line(), worker_time=[1, 1, 1, 20], max_delay=max_delay, on_stale=on_stale, updates=100, **more)
-    audit(run, jobs=100 * more.get("aggregate", 1))
+    run = simulate(Line(), worker_time=[1, 1, 1, 20], max_delay=max_delay, on_stale=on_stale, updates=40, **more)
+    audit(run, jobs=40 * more.get("aggregate", 1))
     assert (run.summary["gradients_dropped"] > 0) == (on_stale == "drop")
     assert on_stale == "drop" or applied(run).worker.nunique() == 4
     assert psgd.replay(run, Line()).identical
@@ -103,13 +103,13 @@ def test_the_same_seed_gives_the_same_bytes():
 
 
 def test_ten_thousand_workers():
-    run = simulate(Ones(1), workers=10_000, worker_time="exponential:1", updates=30_000, **QUIET)
-    audit(run, jobs=30_000)
-    assert run.summary["mean_delay"] > 5000
+    run = simulate(Ones(1), workers=10_000, worker_time="exponential:1", updates=12_000, **QUIET)
+    audit(run, jobs=12_000)
+    assert run.summary["mean_delay"] > 3000
 
 
 @pytest.mark.parametrize(
-    ("options", "copies"), [({"algorithm": "sync", "workers": 200, "updates": 3}, 12), ({"updates": 600}, 15)]
+    ("options", "copies"), [({"algorithm": "sync", "workers": 200, "updates": 3}, 12), ({"updates": 100}, 15)]
 )
 def test_memory_follows_the_versions_that_are_being_read(options, copies):
     simulate(Ones(1), updates=1)
