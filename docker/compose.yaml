@@ -20,6 +20,8 @@ x-node: &node
   environment:
     OMP_NUM_THREADS: # the caller's, if any
     PYTHONHASHSEED: ${PYTHONHASHSEED:-0}
+    # Under --servers per-host two ranks share a container, where neither may read the other's memory as MPICH would.
+    MPIR_CVAR_CH4_CMA_ENABLE: 0
 
 x-inputs: &inputs
   type: bind
