@@ -50,14 +50,15 @@ def test_the_numpy_objective():
 
 def test_the_notebook_runs_and_an_interrupt_keeps_the_weights_and_leaves_no_rank():
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
+    simulating = "import functools, psgd; real = psgd.train; psgd.train = functools.partial(real, simulate=True)"
     endless = """
 try:
-    psgd.train(problem, workers=1, epochs=10**6, out="endless")
+    real(problem, workers=1, epochs=10**6, out="endless")
 except KeyboardInterrupt as interrupt:
     import psutil
     print(model.hidden.bias.tolist() == interrupt.run.weights["hidden.bias"].tolist(), psutil.Process().children())
 """
-    notebook.cells.append(nbformat.v4.new_code_cell(endless))
+    notebook.cells = [nbformat.v4.new_code_cell(simulating), *notebook.cells, nbformat.v4.new_code_cell(endless)]
 
     def interrupt_once_training():
         deadline = time.monotonic() + 100
