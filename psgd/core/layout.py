@@ -23,8 +23,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psgd.host.allocator import ALIGNMENT, allocate
+
 # Vectorised kernels round differently at different alignments, which would break exact replay.
-ALIGNMENT = 64
 
 
 class Segment(NamedTuple):
@@ -63,13 +64,6 @@ class Average(NamedTuple):
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def allocate(nbytes: int) -> np.ndarray:
-    """Zeroed bytes that start on an aligned address."""
-    raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + nbytes]
 
 
 class Layout:

@@ -1,4 +1,4 @@
-"""Keeping freed memory between jobs.
+"""Aligned memory, and keeping freed memory between jobs.
 
 A gradient frees all its activations at once. glibc then returns them to the kernel, and the next gradient
 faults every page in again, which takes up to a tenth of a convolutional net's time.
@@ -9,8 +9,18 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
+ALIGNMENT = 64
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's codes
 _LARGEST_FROM_HEAP = 32 << 20  # as far as glibc raises it by itself
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """Zeroed bytes that start on an aligned address."""
+    raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + nbytes]
 
 
 @contextmanager

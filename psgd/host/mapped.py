@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from psgd.host.allocator import allocate
+
 _AT_ONCE = 1 << 24  # bytes
-_ALIGNMENT = 64
 _takeable: list[tuple[range, int, mmap.mmap, mmap.mmap]] = []  # addresses; their file's, and its two mappings
 
 
@@ -20,8 +21,7 @@ def allow_taking(descriptor: int, private: mmap.mmap, spans: Sequence[slice]) ->
 
 def moved_out(array: np.ndarray) -> np.ndarray:
     """A contiguous, aligned copy. If the array lies in a file that this process may take from, it turns to zeros."""
-    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    raw = raw[-raw.ctypes.data % _ALIGNMENT :][: array.nbytes]
+    raw = allocate(array.nbytes)
     copy, address = raw.view(array.dtype).reshape(array.shape), array.ctypes.data
     homes = [home[1:] for home in _takeable if address in home[0]]
     if not (homes and array.flags.c_contiguous):

@@ -14,7 +14,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from psgd.core.layout import aligned, allocate
+from psgd.core.layout import aligned
+from psgd.host.allocator import allocate
 from psgd.host.anonymous_file import anonymous_file
 from psgd.host.mapped import allow_taking
 

@@ -16,8 +16,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from psgd.core.layout import Average, Segment
+from psgd.core.objective import plain_name
 from psgd.errors import InputError, unknown
-from psgd.pytorch.tensors import numpy_dtype, plain_name
+from psgd.pytorch.tensors import numpy_dtype
 
 _STATISTICS = ("running_mean", "running_var")
 

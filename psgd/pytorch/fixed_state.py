@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from psgd.core.fingerprint import differences, digest
+from psgd.core.objective import plain_name
 from psgd.errors import InputError
 from psgd.host.chore import Chore
-from psgd.pytorch.tensors import plain_name, to_arrays
+from psgd.pytorch.tensors import to_arrays
 
 _CHECKED_JOBS = 3  # at the start, by when a moving average of the weights has begun to move
 _SHARE_OF_TIME = 0.01

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from psgd.core.layout import Layout, Segment
+from psgd.core.objective import plain_name
 from psgd.errors import InputError
 from psgd.pytorch.buffers import buffers_of, segments_of
-from psgd.pytorch.tensors import numpy_dtype, plain_name
+from psgd.pytorch.tensors import numpy_dtype
 
 # A result has one mark for each parameter, and then one for each row of a sparse embedding that is no table.
 # The marks of an update's results are combined by bitwise or.

@@ -13,12 +13,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from psgd.core.layout import ALIGNMENT
+from psgd.core.objective import plain_name
 from psgd.core.plain_state import restored, restored_attributes, saved_attributes
 from psgd.errors import InputError
+from psgd.host.allocator import ALIGNMENT
 from psgd.options.declared import Options, is_built_optimizer
 from psgd.pytorch.combined import Combined, members_of
-from psgd.pytorch.tensors import map_leaves, plain_name, to_array, to_arrays, to_tensor, to_tensors
+from psgd.pytorch.tensors import map_leaves, to_array, to_arrays, to_tensor, to_tensors
 
 # Builds an optimizer on the server's parameters, which come in the order of the vector's slots.
 Build = Callable[[list[nn.Parameter]], Optimizer]

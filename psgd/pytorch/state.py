@@ -11,12 +11,12 @@ from torch import nn
 
 from psgd.core.fingerprint import digest
 from psgd.core.layout import Vector
-from psgd.core.objective import ModelState, Weights, attributes_kept
+from psgd.core.objective import ModelState, Weights, attributes_kept, plain_name
 from psgd.pytorch.binding import cutter
 from psgd.pytorch.fixed_state import FixedState
 from psgd.pytorch.flat_model import FlatModel
 from psgd.pytorch.modes import in_modes
-from psgd.pytorch.tensors import noted_buffers, plain_name, to_array, to_arrays, to_tensor
+from psgd.pytorch.tensors import noted_buffers, to_array, to_arrays, to_tensor
 
 # The seed of each model's last run, and a digest of the weights that it left.
 _last_runs: weakref.WeakKeyDictionary[nn.Module, tuple[int, str]] = weakref.WeakKeyDictionary()

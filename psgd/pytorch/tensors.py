@@ -12,11 +12,6 @@ from psgd.core.codecs import bfloat16
 from psgd.errors import InputError
 
 
-def plain_name(name: str) -> str:
-    """A tensor's name without the wrappers that torch.compile puts around a module."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """A view, if the tensor is dense and on the CPU."""
     tensor = tensor.detach().cpu().to_dense()

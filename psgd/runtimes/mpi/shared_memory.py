@@ -15,10 +15,11 @@ import numpy as np
 
 from psgd.core.blas import add_scaled, axpy_for
 from psgd.core.job import NO_JOBS
-from psgd.core.layout import ALIGNMENT, Fetch, Layout, Vector, Wanted, aligned
+from psgd.core.layout import Fetch, Layout, Vector, Wanted, aligned
 from psgd.core.objective import Staging
 from psgd.core.time_sheet import Traffic
 from psgd.host.affinity import SharedCore
+from psgd.host.allocator import ALIGNMENT
 from psgd.host.anonymous_file import Handle, anonymous_file
 from psgd.runtimes.mpi import parcels
 from psgd.runtimes.mpi.protocol import (
