@@ -25,8 +25,6 @@ import numpy as np
 
 from psgd.host.allocator import ALIGNMENT, allocate
 
-# Vectorised kernels round differently at different alignments, which would break exact replay.
-
 
 class Segment(NamedTuple):
     name: str

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+# Vectorised kernels round differently at different alignments, which would break exact replay.
 ALIGNMENT = 64
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's codes
 _LARGEST_FROM_HEAP = 32 << 20  # as far as glibc raises it by itself
