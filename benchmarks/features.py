@@ -13,9 +13,8 @@ from workloads import build
 
 import psgd
 
-UPDATES = {"separable": 200, "vae": 1000}  # a small model and a larger one, neither of which was tuned to
+UPDATES = {"separable": 200, "vae": 600}  # a small model and a larger one, neither of which was tuned to
 FEATURES = (
-    "--algorithm con",
     "--algorithm auto",
     "--pipeline on",
     "--wire int4",
