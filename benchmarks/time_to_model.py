@@ -41,6 +41,7 @@ from psgd.runs.time_use import time_use
 PADDING = {"cnn": 0.1, "transformer": 0.2, "recommender": 0.03}  # seconds of a gradient, so that 2 cores keep up
 _TIMED_SECONDS, _FEWEST_TIMED_STEPS = 4.0, 12  # for DDP's step, at an even pace
 _TRIAL_SECONDS = 3.0
+_NEAR_ENOUGH = 1.01  # for DDP alone, or a hook that only rounds would miss plain DDP's last loss half of the time
 
 
 class Setting(NamedTuple):
@@ -163,7 +164,10 @@ def row_of(losses: dict[str, Any], seconds: dict[str, float], ours: dict[str, An
     def ddp_times(targets: Sequence[float]) -> dict[str, float]:
         return {
             hook: statistics.median(
-                seconds_to(target, zip(np.linspace(0, whole, EVALUATIONS + 1)[1:], curve, strict=True))
+                min(
+                    seconds_to(target, zip(np.linspace(0, whole, EVALUATIONS + 1)[1:], curve, strict=True)),
+                    whole if curve[-1] <= _NEAR_ENOUGH * target else math.inf,
+                )
                 for target, curve in zip(targets, losses[hook]["losses"], strict=True)
             )
             for hook, whole in seconds.items()
