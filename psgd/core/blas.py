@@ -5,8 +5,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from psgd.host.team import LARGE, TEAM
+
 LANES = 64  # values; a kernel rounds those that are left over otherwise, so only a multiple keeps a longer run's bits
 _LONGEST = 1 << 30  # BLAS counts in 32 bits
+# SciPy's BLAS has threads apart from NumPy's, and each set spins after a call, in the other's way. That costs
+# milliseconds, so a modest vector goes in pieces that are too short for BLAS to wake its threads.
+_UNTHREADED = 1 << 13
 
 
 @functools.cache
@@ -20,11 +25,12 @@ def axpy_for(dtype: np.dtype) -> Callable[..., object]:
 def add_scaled(target: np.ndarray, factor: float, source: np.ndarray) -> None:
     """target += factor * source, for contiguous vectors of one dtype."""
     size = len(target)
-    if 0 < size <= _LONGEST:
+    piece = _UNTHREADED if TEAM.size > 1 and size < LARGE else _LONGEST
+    if 0 < size <= piece:
         axpy_for(target.dtype)(source, target, size, factor)
     else:
-        for start in range(0, size, _LONGEST):
-            add_scaled(target[start : start + _LONGEST], factor, source[start : start + _LONGEST])
+        for start in range(0, size, piece):
+            add_scaled(target[start : start + piece], factor, source[start : start + piece])
 
 
 def add_scaled_in_part(target: np.ndarray, factor: float, source: np.ndarray, tail: int) -> None:

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import psgd
+from psgd.core.blas import add_scaled
 from psgd.core.delay_rules import RULES
 from psgd.core.step_sizes import schedule
+from psgd.host.threads import Threads
 from tests.support import Line, Ones, applied, simulate
 
 RULE_FILE = """
@@ -142,3 +144,15 @@ def test_a_rule_beside_an_optimizer_hears_of_evaluations_and_cannot_overwrite_th
     Listening.name = "version"
     with pytest.raises(psgd.InputError, match="cannot be named 'version'"):
         simulate(Line(), rule=Listening)
+
+
+def test_a_modest_update_has_the_same_bits_on_any_number_of_threads():
+    def updated(count):
+        target, source = np.random.default_rng(0).standard_normal((2, 46_381), np.float32)
+        with Threads().restored() as threads:
+            threads.use(count)
+            add_scaled(target, 0.3, source)
+        return target
+
+    target, source = np.random.default_rng(0).standard_normal((2, 46_381), np.float32)
+    assert np.array_equal(updated(1), updated(3)) and np.allclose(updated(3), target + 0.3 * source, atol=1e-6)
