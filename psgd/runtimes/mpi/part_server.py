@@ -11,7 +11,7 @@ from psgd.runtimes.mpi.message_server import MessageServer
 from psgd.runtimes.mpi.patience import wait_for, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI, PROCESS
 from psgd.runtimes.mpi.protocol import FETCH, RESULT
-from psgd.runtimes.mpi.server_talk import CALL_TAG, END_TAG, SILENCE, Report, Talk
+from psgd.runtimes.mpi.server_talk import CALL_TAG, END_TAG, Report, Talk
 from psgd.runtimes.mpi.slots import Slots
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import failure
@@ -27,10 +27,10 @@ class PartServer(Slots):
 
     def __init__(self, spec: Spec, server: Any, world: World, link: MessageServer) -> None:
         super().__init__(spec, server, link)
-        self._world, self._messages, self._talk = world, link, Talk(world, spec.options.servers)
+        self._world, self._messages, self._talk = world, link, Talk(world, spec.options)
         self._part, self._snapshots = server, dict[int, Any]()
         self._has_failed = False
-        self._beat, self._next_beat = (spec.options.worker_timeout or SILENCE) / 10, 0.0
+        self._beat, self._next_beat = self._talk.silence / 10, 0.0
         self._jobs: dict[int, Job] = {}  # each slot's last
 
     def serve(self) -> None:

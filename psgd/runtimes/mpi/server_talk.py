@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from psgd.options.declared import Options
 from psgd.runtimes.mpi.patience import wait_for, wait_for_transfer
 from psgd.runtimes.mpi.process import MPI, PROCESS
 from psgd.runtimes.mpi.world import World
 
 _WORDS_TAG, _SQUARE_TAG, END_TAG, CALL_TAG = range(4, 8)
-SILENCE = 60.0  # seconds after which a server counts as silent, unless the run has a worker timeout
+_SILENCE = 60.0  # seconds after which a server counts as silent, unless the run has a worker timeout
 
 
 class Report(NamedTuple):
@@ -28,9 +29,10 @@ class _LastWord(NamedTuple):
 class Talk:
     """Small objects between the servers."""
 
-    def __init__(self, world: World, servers: int) -> None:
-        self._comm, self._rank, self._servers = world.comm, world.rank, servers
-        self.others = [rank for rank in range(servers) if rank != world.rank]
+    def __init__(self, world: World, options: Options) -> None:
+        self._comm, self._rank, self._servers = world.comm, world.rank, options.servers
+        self.silence = options.worker_timeout or _SILENCE
+        self.others = [rank for rank in range(options.servers) if rank != world.rank]
         self._sends: deque[MPI.Request] = deque()
         self._finished: set[int] = set()
 
@@ -62,5 +64,5 @@ class Talk:
     def finish(self, ranks: set[int]) -> None:
         """Each side reads up to the other's last word, since MPI may hand an unread message to a later run."""
         self.send(ranks, _LastWord(self._rank))
-        wait_for(lambda: not self.heard() and ranks <= self._finished | PROCESS.killed(), SILENCE)
+        wait_for(lambda: not self.heard() and ranks <= self._finished | PROCESS.killed(), _SILENCE)
         wait_for(lambda: MPI.Request.Testall(list(self._sends)), timeout=1.0)

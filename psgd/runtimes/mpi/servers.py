@@ -26,7 +26,7 @@ from psgd.runtimes.mpi.patience import wait_for_transfer
 from psgd.runtimes.mpi.process import PROCESS
 from psgd.runtimes.mpi.protocol import RESULT, Reply
 from psgd.runtimes.mpi.remote_workers import RemoteWorkers
-from psgd.runtimes.mpi.server_talk import CALL_TAG, END_TAG, SILENCE, Report, Talk
+from psgd.runtimes.mpi.server_talk import CALL_TAG, END_TAG, Report, Talk
 from psgd.runtimes.mpi.world import World
 from psgd.runtimes.outcome import REFUSED
 from psgd.runtimes.runtime import Execute
@@ -49,8 +49,8 @@ def share_first_state(world: World, spec: Spec, server: Server | None) -> None:
 class OtherServers:
     """What rank 0 has heard from them."""
 
-    def __init__(self, talk: Talk, traffic: Traffic, silence: float) -> None:
-        self._talk, self._traffic, self._silence = talk, traffic, silence
+    def __init__(self, talk: Talk, traffic: Traffic) -> None:
+        self._talk, self._traffic = talk, traffic
         self._heard_at = dict.fromkeys(talk.others, time.monotonic())
         self.parts_in: Counter[int] = Counter()  # of each slot's result
         self.failure: BaseException | None = None
@@ -66,15 +66,15 @@ class OtherServers:
                 self.failure = self.failure or (InputError if words.status == REFUSED else RunFailed)(words.reason)
 
     def silent(self) -> list[int]:
-        self.hear()
-        return self._unheard_for(self._silence)
+        """As of the last `hear` or `check`."""
+        return self._unheard_for(self._talk.silence)
 
     def check(self, further_seconds: float = 0.0) -> Any:
         """Raise if one has failed, is dead, or has been silent for too long."""
         self.hear()
         if not self.failure and (killed := PROCESS.killed().intersection(self._talk.others)):
             self.failure = RunFailed(f"the server at rank {min(killed)} was killed; add --resume to go on")
-        if not self.failure and (lost := self._unheard_for(_SILENCES_TO_FAIL * self._silence + further_seconds)):
+        if not self.failure and (lost := self._unheard_for(_SILENCES_TO_FAIL * self._talk.silence + further_seconds)):
             PROCESS.absent.update(lost)
             self.failure = RunFailed(
                 f"no answer from the server at rank {lost[0]}; add --resume to go on from the last checkpoint"
@@ -93,8 +93,8 @@ class LeadServer(CutServer):
     def __init__(self, spec: Spec, own: Server, world: World, link: MessageServer) -> None:
         assert spec.cuts
         super().__init__(spec.cuts, [own])
-        self._world, self._link, self._talk = world, link, Talk(world, spec.options.servers)
-        self.others = OtherServers(self._talk, link.traffic, spec.options.worker_timeout or SILENCE)
+        self._world, self._link, self._talk = world, link, Talk(world, spec.options)
+        self.others = OtherServers(self._talk, link.traffic)
         self.reads, self.results, self.traffic = link.reads, link.results, link.traffic
         self.send, self.answer, self.take_rows = link.send, link.answer, link.take_rows
         self.may_have_replies, self._clips = link.may_have_replies, spec.options.clips_on_the_server
